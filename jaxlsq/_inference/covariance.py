@@ -70,11 +70,19 @@ class HAC:
             raise TypeError(f"correction must be True or False, not {self.correction!r}")
 
 
-Covariance: TypeAlias = Literal["classical", "HC0", "HC1", "HC2", "HC3"] | Cluster | HAC
+@dataclasses.dataclass(frozen=True, eq=False)
+class ByPeriod:
+    """Driscoll-Kraay errors: `hac` with lags that count periods, whose rows' scores are added first."""
+
+    hac: HAC
+    periods: Array  # (n,) integers; a fit's rows are in time order, so those of one period follow one another
+
+
+Covariance: TypeAlias = Literal["classical", "HC0", "HC1", "HC2", "HC3"] | Cluster | HAC | ByPeriod
 
 
 class Sandwich(NamedTuple):
-    """What a `Fit` keeps of a robust covariance."""
+    """What a `Fit` keeps of a covariance other than σ²(AᵀWA)⁻¹."""
 
     meat: Array  # (..., m, m): the covariance in the whitened basis; NaN if there is none
     df: Array  # (...): the degrees of freedom of tests
@@ -82,6 +90,8 @@ class Sandwich(NamedTuple):
 
 def name_of(cov: Any) -> str:
     """Check a `cov=` argument, and name its kind."""
+    if isinstance(cov, ByPeriod):
+        return name_of(cov.hac)
     if isinstance(cov, Cluster | HAC):
         return type(cov).__name__
     if isinstance(cov, str) and cov in NAMES:

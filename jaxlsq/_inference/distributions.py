@@ -1,4 +1,4 @@
-"""Tails and quantiles of Student's t and of F. SciPy serves NumPy arrays.
+"""Tails and quantiles of Student's t and of F. SciPy serves NumPy arrays, whose tails are always float64.
 
 JAX's `betainc` loses most of its digits at many degrees of freedom, so JAX arrays get a kernel of our own. With
 a = df_denom / 2, b = df_num / 2 and the odds y / x = df_num·F / df_denom, where x + y = 1, the upper tail of F is the
@@ -35,14 +35,14 @@ def t_tail(t: Array, df: Array) -> Array:
     """P(|T| > |t|), for df > 0 and a t that is not NaN."""
     if is_jax(t, df):
         return _tail(2, jnp.abs(t), jnp.ones_like(df), df)
-    return (2 * _in_blocks(_special().stdtr, df, -np.abs(t))).astype(t.dtype, copy=False)
+    return 2 * _in_blocks(_special().stdtr, df, -np.abs(t))
 
 
 def f_tail(f: Array, df_num: Array, df_denom: Array) -> Array:
     """P(F > f), for positive degrees of freedom and f ≥ 0."""
     if is_jax(f, df_num, df_denom):
         return _tail(1, f, df_num, df_denom)
-    return _in_blocks(_special().fdtrc, df_num, df_denom, f).astype(f.dtype, copy=False)
+    return _in_blocks(_special().fdtrc, df_num, df_denom, f)
 
 
 def t_critical(tail: Array, df: Array) -> Array:

@@ -31,8 +31,11 @@ def orthonormalise(rows: Array, z: Array) -> tuple[Array, Array, Array]:
     return _repeat(len(order), step, (rows, z, xp.zeros_like(total(rows))))
 
 
-def inverse_form(V: Array, z: Array, tolerance: float) -> tuple[Array, Array]:
-    """zᵀV⁻¹z for a covariance V, and whether it is regular. Taking the largest pivot first makes that test sound."""
+def inverse_form(V: Array, z: Array, tolerance: float, rounding: Array) -> tuple[Array, Array]:
+    """zᵀV⁻¹z for a covariance V, and whether it is regular. Taking the largest pivot first makes that test sound.
+
+    A pivot must exceed `tolerance` times its variance, and the `rounding` in that.
+    """
     xp, order = namespace(V, z), np.arange(V.shape[-1], dtype=np.int32)
     size = root(V.diagonal(0, -2, -1))
     size = xp.where(size > 0, size, 1)
@@ -42,7 +45,7 @@ def inverse_form(V: Array, z: Array, tolerance: float) -> tuple[Array, Array]:
         here = order == V.diagonal(0, -2, -1).argmax(-1)[..., None]
         column, share = total(xp.where(here[..., None, :], V, 0)), total(xp.where(here, z, 0))
         pivot = total(xp.where(here, column, 0))
-        regular = regular & (pivot > tolerance)
+        regular = regular & (pivot > tolerance + total(xp.where(here, rounding / size / size, 0)))
         pivot = xp.where(regular, pivot, np.inf)
         multiplier = column / pivot[..., None]
         V, z = V - multiplier[..., None] * column[..., None, :], z - multiplier * share[..., None]

@@ -30,7 +30,7 @@ def cov(fit: "Fit") -> Array:
     if errors.meat is None:
         U = U * errors.sigma[..., None, None]
     product = matmul(U if errors.meat is None else matmul(U, errors.meat), U.mT)
-    defined = errors.defined[..., None] & ~errors.aliased
+    defined = ~namespace(U).isnan(_stderr(errors))
     return nan_unless(defined[..., None] & defined[..., None, :], product / 2 + product.mT / 2)
 
 

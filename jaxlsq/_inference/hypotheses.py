@@ -9,19 +9,16 @@ from jaxlsq._inference.distributions import f_tail
 from jaxlsq._inference.either import matmul, norm, numpy_or_jit
 from jaxlsq._inference.elimination import inverse_form, orthonormalise
 from jaxlsq._inference.estimates import t_statistic, two_sided
+from jaxlsq._inference.span import in_span
 from jaxlsq._inference.uncertainty import Uncertainty, resolution, uncertainty
 from jaxlsq._rows.arrays import as_array, is_jax, is_traced, joined_words, known, namespace, nan_unless, result_type
 from jaxlsq._rows.types import Array, Words
 from jaxlsq._rows.words import minus
 from jaxlsq._run.devices import with_auto_axes
+from jaxlsq._solve.solution import Status
 
 if TYPE_CHECKING:
     from jaxlsq._result.fit import Fit
-
-# A null vector comes from a Gram matrix, so it is trusted to this power of epsilon: 6e-7, or 2e-3 in float32.
-NULL_DIGITS = 0.4
-# What a short sum may be off by, in epsilons of its terms.
-ROUNDING = 8
 
 
 class Contrast(NamedTuple):
@@ -121,29 +118,11 @@ def _combine(fit: "Fit", errors: Uncertainty, C: Words, value: Words = ()) -> tu
     return estimate, matmul(centred, errors.T), centred
 
 
-def _estimable(fit: "Fit", errors: Uncertainty, centred: Array, u: Array) -> Array:
-    """Whether each contrast is orthogonal to every null vector v of the design, as far as v is known.
-
-    If the columns that v combines are uncertain by a norm of δ, then c·v is uncertain by δ‖u‖, in any units.
-    """
-    xp, eps, aliased = namespace(centred, u), resolution(fit), errors.aliased
-    identity = np.eye(aliased.shape[-1], dtype=u.dtype)
-    null = xp.where(aliased[..., None], xp.tril(known(fit._solution.factor), -1) + identity, 0).mT
-    # The norm of what each column adds to those before it. The first is the square root of the total weight.
-    lengths = xp.where(aliased, 0, 1 / xp.where(aliased, 1, errors.T.diagonal(0, -2, -1)))
-    doubt = eps**NULL_DIGITS * lengths
-    if fit._kind.intercept:
-        offsets = xp.concatenate([xp.zeros_like(lengths[..., :1]), xp.abs(errors.centre)], -1)
-        doubt = doubt + ROUNDING * eps * offsets * lengths[..., :1]
-    allowed = matmul(norm(u)[..., None] * doubt[..., None, :] + ROUNDING * eps * xp.abs(centred), xp.abs(null))
-    return (xp.abs(matmul(centred, null)) <= allowed).all(-1)
-
-
 @numpy_or_jit
 def _contrast(fit: "Fit", C: Words, *, single: bool) -> Contrast:
     errors = uncertainty(fit)
     estimate, u, centred = _combine(fit, errors, C)
-    estimable = _estimable(fit, errors, centred, u) & ~namespace(fit).isnan(fit.sse)[..., None]
+    estimable = in_span(errors, centred, u, resolution(fit)) & (fit.status <= Status.ILL_CONDITIONED.value)[..., None]
     estimate = nan_unless(estimable, estimate)
     error = nan_unless(estimable & errors.defined[..., None], errors.standard_error(u))
     t = t_statistic(estimate, error)
@@ -158,7 +137,7 @@ def _f_test(fit: "Fit", R: Words, value: Words, *, slopes: bool) -> FTest:
     if slopes:  # of the model without its aliased columns
         active, testable = ~errors.aliased[..., int(fit._kind.intercept) :], errors.defined
     else:
-        active = _estimable(fit, errors, centred, u) & (norm(u) > 0)
+        active = in_span(errors, centred, u, eps) & (norm(u) > 0)
         testable = errors.defined & active.all(-1)
 
     # Make the restrictions orthonormal. One that is left out becomes zero, and has no excess.
@@ -174,7 +153,8 @@ def _f_test(fit: "Fit", R: Words, value: Words, *, slopes: bool) -> FTest:
     else:
         Q, spare = Q / sigma[..., None], xp.where(active[..., None], 0, np.eye(u.shape[-2], dtype=u.dtype))
         # It is singular with fewer clusters than restrictions.
-        wald, regular = inverse_form(matmul(matmul(Q, errors.meat), Q.mT) + spare, z, eps ** (2 / 3))
+        V = matmul(matmul(Q, errors.meat), Q.mT) + spare
+        wald, regular = inverse_form(V, z, eps ** (2 / 3), errors.rounding(Q))
         testable = testable & (regular | (errors.sigma == 0))
     # An exact fit rejects whatever it does not satisfy.
     testable = testable & ((errors.sigma > 0) | (z != 0).any(-1))

@@ -1,5 +1,6 @@
 """What a fit says about single rows: intervals for predictions, leverage and influence."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,12 +12,14 @@ import numpy as np
 from jaxlsq._inference.distributions import t_critical
 from jaxlsq._inference.either import matmul, norm, numpy_or_jit, total
 from jaxlsq._inference.estimates import interval
+from jaxlsq._inference.span import in_span
 from jaxlsq._inference.uncertainty import Uncertainty, basis, outside, resolution, uncertainty
 from jaxlsq._result.prediction import new_rows
 from jaxlsq._rows.arrays import as_array, is_jax, joined_words, known, namespace, nan_unless
 from jaxlsq._rows.types import Array, Words
 from jaxlsq._rows.words import minus
 from jaxlsq._run.workers import in_parallel
+from jaxlsq._solve.solution import Status
 
 if TYPE_CHECKING:
     from jaxlsq._result.fit import Fit
@@ -44,10 +47,17 @@ def predict_interval(fit: "Fit", X: Any, groups: Any, level: Any, kind: str, wei
     if kind == "confidence" and weights is not None:
         raise ValueError("weights set the noise of a new y, so they need kind='prediction'")
     state, fitted = _with_critical(fit, outside(level)), fit.predict(X, groups, lag=lag)
-    mean, noise = _each_row(_reaches, fit, state, X, groups, lag)
+    mean, noise = _each_row(_Reaches(resolution(fit)), fit, state, X, groups, lag)
     if kind == "prediction":
         mean = _with_noise(mean, noise, _row_weights(fit, weights, fitted))
     return interval(fitted, mean.astype(fitted.dtype))
+
+
+def determined(fit: "Fit", X: Any, groups: Any = None) -> Array:
+    """In the layout of y: whether each row has a fit, and lies in the span of that fit's rows."""
+    if fit._ridge is not None and fit._solution.factor is None:  # only a penalty of zero aliases, and gives no fit
+        return ~namespace(fit).isnan(fit.predict(X, groups))
+    return _each_row(_Spanned(resolution(fit)), fit, _with_rank(fit), X, groups, 0)[0] == 1
 
 
 def leverage(fit: "Fit", X: Any, groups: Any, weights: Any) -> Array:
@@ -87,10 +97,27 @@ def _with_critical(fit: "Fit", tail: Array) -> tuple[Uncertainty, Array]:
     return errors, t_critical(tail, errors.df)
 
 
-def _reaches(errors: Uncertainty, critical: Array, q: Array) -> tuple[Array, Array]:
+@dataclasses.dataclass(frozen=True)
+class _Spanned:
+    """1 for a row in the span of the rows fitted, else NaN."""
+
+    eps: float
+
+    def __call__(self, errors: Uncertainty, _: Array, Z: Array, q: Array) -> tuple[Array, ...]:
+        xp = namespace(errors, q)
+        row, inside = xp.ones_like(q[..., :1]), errors.defined[..., None]
+        if errors.dependencies is not None:
+            inside = inside & in_span(errors, xp.concatenate([row, Z], -1)[..., -q.shape[-1] :], q, self.eps)
+        return (nan_unless(inside, row[..., 0]),)
+
+
+class _Reaches(_Spanned):
     """Half the interval's width for the mean alone, and for the noise of a row of weight 1 alone."""
-    mean = nan_unless(errors.defined[..., None], critical[..., None] * errors.standard_error(q))
-    return mean, (critical * errors.sigma)[..., None]
+
+    def __call__(self, errors: Uncertainty, critical: Array, Z: Array, q: Array) -> tuple[Array, ...]:
+        error, (spanned,) = errors.standard_error(q), super().__call__(errors, critical, Z, q)
+        mean = nan_unless((spanned == 1) & (error >= 0), critical[..., None] * known(error))
+        return mean, (critical * errors.sigma)[..., None]
 
 
 @numpy_or_jit
@@ -106,13 +133,13 @@ def _with_rank(fit: "Fit") -> tuple[Uncertainty, Array]:
     """With √rank·σ, the unit of Cook's distance, or zero if there is none."""
     if fit._solution.factor is None:
         raise ValueError("this ridge fit keeps no factor, so it has no leverage; for leave-one-out errors use ridge_cv")
-    errors, xp = basis(fit)._replace(meat=None), namespace(fit)
+    errors, xp = basis(fit)._replace(meat=None, noise=None), namespace(fit)
     spread = xp.sqrt(fit.rank.astype(errors.sigma.dtype)) * errors.sigma
-    solved = ~xp.isnan(fit.sse)
+    solved = fit.status <= Status.ILL_CONDITIONED.value
     return errors._replace(defined=solved), spread if fit._ridge is None else xp.zeros_like(spread)
 
 
-def _lengths(errors: Uncertainty, spread: Array, q: Array) -> tuple[Array, Array]:
+def _lengths(errors: Uncertainty, spread: Array, _: Array, q: Array) -> tuple[Array, Array]:
     return nan_unless(errors.defined[..., None], total(q * q)), spread[..., None]
 
 
@@ -134,7 +161,10 @@ def _influence(residuals: Array, length: Array, spread: Array, weights: Array, *
 
 
 def _each_row(function: Callable[..., Any], fit: "Fit", state: Any, X: Any, groups: Any, lag: int) -> list[Array]:
-    """Map `function(errors, other, q (..., j, m)) -> arrays (..., j or 1)` over the rows, into the layout of y."""
+    """Map `function(errors, other, Z, q) -> arrays (..., j or 1)` over the rows, into the layout of y.
+
+    Z (..., j, p) are some rows about the centre, and q (..., j, m) the same in the whitened basis.
+    """
     kind, (X, _, codes) = fit._kind, new_rows(fit, X, None, groups)
     n, m = X[0].shape[-2], fit.params.shape[-1]
     if not kind.multi_target:
@@ -194,7 +224,7 @@ def _on_rows(function: Callable[..., Any], state: Any, X: Words, codes: Array | 
     errors, other = state
     Z = minus(X, errors.centre[..., None, :].astype(xp.promote_types(X[0].dtype, errors.centre.dtype)))
     first = errors.T.shape[-1] - Z.shape[-1]
-    q = matmul(known(Z), errors.T[..., first:, :])
-    usable = xp.isfinite(Z).all(-1) & has_fit
-    results = (nan_unless(usable, result) for result in function(errors, other, q + errors.T[..., :1, :] * first))
+    usable, Z = xp.isfinite(Z).all(-1) & has_fit, known(Z)
+    q = matmul(Z, errors.T[..., first:, :]) + errors.T[..., :1, :] * first
+    results = (nan_unless(usable, result) for result in function(errors, other, Z, q))
     return [result.mT if codes is None else result[..., 0] for result in results]

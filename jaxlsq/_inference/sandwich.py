@@ -5,14 +5,14 @@ In the whitened basis Q = [1, X − centre]·T the bread is the identity. Row i 
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlsq._inference.covariance import HAC, UNLABELLED, Cluster, Covariance, Sandwich
+from jaxlsq._inference.covariance import HAC, UNLABELLED, ByPeriod, Cluster, Covariance, Sandwich
 from jaxlsq._inference.either import numpy_or_jit
 from jaxlsq._inference.pointwise import full_leverage
 from jaxlsq._inference.reread import Reader, State, TileSums, reread
@@ -34,12 +34,15 @@ class Meat(NamedTuple):
     products: Array  # (fits, k, m, m)
     flaws: Array  # (fits, k): rows that leave the covariance undefined
     clusters: Array | None = None  # (fits, 1)
+    periods: Array | None = None  # (fits, 1)
 
 
 def check(problem: Problem, cov: Covariance) -> Array | None:
-    """Refuse what has no robust covariance, before anything is solved. Returns the cluster ids (*batch, n), if any."""
+    """Refuse what has no robust covariance, before anything is solved. Returns the rows' labels (*batch, n), if any."""
     if problem.ridge is not None:
         raise ValueError("a ridge fit has no standard errors, so it takes no cov=; leave out one of the two")
+    if isinstance(cov, ByPeriod):
+        return cov.periods.reshape(*[1] * len(problem.batch), -1)
     if not isinstance(cov, Cluster):
         return None
     if isinstance(cov.ids, str):
@@ -58,6 +61,7 @@ def check(problem: Problem, cov: Covariance) -> Array | None:
 def sandwich(problem: Problem, solution: Solution, cov: Covariance, ids: Array | None) -> Sandwich:
     """The robust covariance of a solution, with fields (*batch, groups, k or 1, ...)."""
     reader: Reader
+    cov = cov.hac if isinstance(cov, ByPeriod) else cov
     if isinstance(cov, str):
         reader = TileSums(_Independent(power={"HC2": 1, "HC3": 2}.get(cov, 0)))
     else:
@@ -86,6 +90,8 @@ def _scale(meat: Meat, nobs: Array, rank: Array, *, corrected: bool) -> Sandwich
         clusters = meat.clusters.astype(dtype)
         factor = clusters / xp.maximum(clusters - 1, 1) * (n - 1) / xp.maximum(df, 1)
         df = xp.maximum(clusters - 1, 0)
+    if meat.periods is not None:
+        df = xp.minimum(df, xp.maximum(meat.periods.astype(dtype) - 1, 0))
     defined = (df > 0) & (meat.flaws == 0)
     return Sandwich(nan_unless(defined[..., None, None], meat.products * factor[..., None, None]), df)
 
@@ -167,26 +173,37 @@ def _clustered(layout: Open, rows: Rows, state: State, ids: Array, model: Model)
     home = jnp.zeros_like(slot).at[order].set(lax.cummax(jnp.where(starts, slot, 0)), unique_indices=True)
     totals = jax.ops.segment_sum(scores.reshape(len(slot), -1), home, len(slot)).reshape(scores.shape)
     occupied = jax.ops.segment_sum(used.astype(jnp.int32), home, len(slot)) > 0
+    return layout.reduce(Meat(_products(totals, totals), _count(unlabelled, scores), _count(occupied, scores)))
 
-    def count(flags: Array) -> Array:
-        return flags.reshape(scores.shape[:2]).sum(1, keepdims=True, dtype=jnp.int32)
 
-    return layout.reduce(Meat(_products(totals, totals), count(unlabelled), count(occupied)))
+def _count(flags: Array, scores: Array) -> Array:
+    """(tiles, 1), from flags for the rows of all tiles end to end."""
+    return flags.reshape(scores.shape[:2]).sum(1, keepdims=True, dtype=jnp.int32)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Serial:
     lags: int
 
-    def __call__(self, layout: Open, rows: Rows, state: State, _: Any, model: Model) -> Meat:
+    def __call__(self, layout: Open, rows: Rows, state: State, periods: Array | None, model: Model) -> Meat:
         scores, used, owner = _in_line(layout, rows, state, model)
         flat = scores.reshape(len(used), -1)
         # Close the gaps that rows which do not exist would leave.
-        place = jnp.where(used, jnp.cumsum(used, dtype=jnp.int32) - 1, len(used))
-        packed, owner = (jnp.zeros_like(part).at[place].set(part, mode="drop") for part in (flat, owner))
-        past = _bartlett(packed, owner, self.lags + 1).at[place].get(mode="fill", fill_value=0)
-        half = _products(scores, (past - flat / 2).reshape(scores.shape))
-        return layout.reduce(Meat(half + half.mT, jnp.zeros_like(half[..., 0, 0])))
+        opens = used if periods is None else _opens_period(used, owner, layout.tiles(periods).ravel())
+        place = jnp.where(used, jnp.cumsum(opens, dtype=jnp.int32) - 1, len(used))
+        totals = jnp.zeros_like(flat).at[place].add(flat, mode="drop")
+        owner = jnp.zeros_like(owner).at[place].set(owner, mode="drop")
+        past = (_bartlett(totals, owner, self.lags + 1) - totals / 2).at[place].get(mode="fill", fill_value=0)
+        half = _products(scores, past.reshape(scores.shape))
+        count = None if periods is None else _count(opens, scores)
+        return layout.reduce(Meat(half + half.mT, jnp.zeros_like(half[..., 0, 0]), periods=count))
+
+
+def _opens_period(used: Array, owner: Array, periods: Array) -> Array:
+    """Whether each row is the first of its period that its fit uses."""
+    slot = jnp.arange(len(used), dtype=jnp.int32)
+    before = jnp.where(slot > 0, jnp.roll(lax.cummax(jnp.where(used, slot, -1)), 1), -1)
+    return used & ((before < 0) | (owner != owner[before]) | (periods != periods[before]))
 
 
 def _bartlett(scores: Array, owner: Array, width: int) -> Array:

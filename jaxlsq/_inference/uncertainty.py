@@ -9,12 +9,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from jaxlsq._inference.either import matmul, norm, rescaled, root, total
-from jaxlsq._rows.arrays import as_array, is_traced, known, namespace
+from jaxlsq._rows.arrays import as_array, is_traced, known, namespace, nan_unless
 from jaxlsq._rows.types import Array
 from jaxlsq._solve.solution import Status
 
 if TYPE_CHECKING:
     from jaxlsq._result.fit import Fit
+
+# What a residual or a short sum may be off by, in epsilons of its terms.
+ROUNDING = 8
+# The parameters, and so the residuals, are promised no more closely than this.
+FINEST = 1e-11
 
 
 class Uncertainty(NamedTuple):
@@ -26,13 +31,23 @@ class Uncertainty(NamedTuple):
     meat: Array | None  # (..., m, m)
     df: Array  # of t and F; 1 where there are none
     defined: Array  # whether the fit has errors at all
+    noise: Array | None  # the robust error of a unit vector that rounding of the residuals could make by itself
+    dependencies: Array | None  # (..., m, m): row j gives aliased column j from earlier ones. None if there is none.
 
     def standard_error(self, u: Array) -> Array:
-        """(..., j), for whitened vectors (..., j, m)."""
+        """(..., j), for whitened vectors (..., j, m). NaN where a robust variance is nothing but rounding."""
         if self.meat is None:
             return self.sigma[..., None] * norm(u)
         scale, unit = rescaled(u)
-        return scale * root(total(matmul(unit, self.meat) * unit))
+        variance = total(matmul(unit, self.meat) * unit)
+        return nan_unless(variance >= self.rounding(unit), scale * root(variance))
+
+    def rounding(self, u: Array) -> Array:
+        """(..., j): the robust variance that rounding leaves where the scores cancel, as within a cluster's dummy."""
+        assert self.meat is not None and self.noise is not None
+        xp, eps = namespace(self, u), float(np.finfo(self.meat.dtype).eps)
+        terms = total(xp.abs(u) * root(self.meat.diagonal(0, -2, -1))[..., None, :])
+        return ROUNDING * eps * terms**2 + self.noise[..., None] ** 2 * total(u * u)
 
     @property
     def aliased(self) -> Array:
@@ -64,13 +79,27 @@ def basis(fit: "Fit") -> Uncertainty:
     solved = solution.status <= Status.ILL_CONDITIONED.value
     factored = solved if solution.nobs.shape == solved.shape else solved.any(-1, keepdims=True)
     T = xp.where(factored[..., None, None], xp.triu(known(solution.factor)), 0)
-    df = (solution.nobs - solution.rank).astype(T.dtype)
+    df = (solution.nobs - solution.rank).astype(T.dtype) if solution.df_resid is None else known(solution.df_resid)
     defined = solved & (df > 0) & xp.isfinite(solution.sse)
-    sigma, meat = root(known(solution.sse) / xp.maximum(df, 1)), None
+    sigma, meat, noise = root(known(solution.sse) / xp.where(df > 0, df, 1)), None, None
     if fit._sandwich is not None:
         meat, df = fit._sandwich
         defined, meat = defined & xp.isfinite(meat).all((-2, -1)), known(meat)
-    return Uncertainty(known(solution.centre), T, sigma, meat, xp.maximum(df, 1), defined)
+        noise = _residual_noise(fit, T, sigma)
+    full_rank = xp is np and not (solved & (solution.rank < T.shape[-1])).any()
+    dependencies = None if full_rank else xp.tril(known(solution.factor), -1)
+    return Uncertainty(known(solution.centre), T, sigma, meat, xp.maximum(df, 1), defined, noise, dependencies)
+
+
+def _residual_noise(fit: "Fit", T: Array, sigma: Array) -> Array:
+    """The norm of the error that rounding the slopes and the level leaves in the residuals; zero for an exact fit."""
+    xp, solution, length = namespace(fit), fit._solution, T.diagonal(0, -2, -1)
+    theta = known(fit.params)
+    if fit._kind.intercept:
+        theta = xp.concatenate([known(solution.level)[..., None], theta[..., 1:]], -1)
+    terms = xp.concatenate([theta / xp.where(length > 0, length, 1), root(known(solution.sse))[..., None]], -1)
+    noise = max(FINEST, ROUNDING * resolution(fit)) * norm(terms)
+    return xp.where(ROUNDING * noise < sigma, noise, 0)
 
 
 def resolution(fit: "Fit") -> float:
