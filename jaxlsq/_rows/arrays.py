@@ -67,6 +67,15 @@ def as_pieces(values: Any, name: str) -> tuple[Pieces, tuple[int, ...]]:
     return (array,), array.shape
 
 
+def side_by_side(pieces: Pieces) -> Array:
+    """The pieces as one array, with NaN for what is masked or NaT, and times in days."""
+    if len(pieces) == 1:
+        return pieces[0]
+    # NumPy's own promotion would drop the masks, round long integers beside floats, and refuse dates.
+    words = joined_words(pieces, exact_type(pieces))
+    return functools.reduce(np.add, words[1:], words[0].astype(np.longdouble)) if len(words) > 1 else words[0]
+
+
 def width(pieces: Pieces) -> int:
     return sum(piece.shape[-1] for piece in pieces)
 

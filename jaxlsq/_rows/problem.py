@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,8 +17,10 @@ from jaxlsq._rows.arrays import (
     is_traced,
     joined_words,
     result_type,
+    side_by_side,
     width,
 )
+from jaxlsq._rows.labels import Names, check_aligned, names_of
 from jaxlsq._rows.types import FLOAT32, FLOAT64, Array, Model, Rows
 from jaxlsq._rows.words import epsilon, is_float, to_words
 
@@ -41,6 +44,7 @@ class Problem(NamedTuple):
     model: Model
     multi_target: bool  # y came with an axis of targets
     jax_result: bool
+    names: Names = Names()
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -59,7 +63,7 @@ class Problem(NamedTuple):
 
     def unshared(self) -> "Problem":
         """The same problem with its targets as the last batch axis, each with a design of its own."""
-        y = self.y[0] if len(self.y) == 1 else np.concatenate(self.y, -1)
+        y = side_by_side(self.y)
 
         def targets_first(array: Array | None) -> Array | None:
             return None if array is None else array.swapaxes(-1, -2)[..., None]
@@ -87,12 +91,15 @@ def prepare(
     multi_target: bool | None = None,
     compute_dtype: Any = None,
     also: Any = None,
+    cluster_axes: Sequence[Any] = (),
 ) -> Problem:
     """Check the arguments of any entry point that takes rows. The result is JAX's if they are, or `also` is."""
     if not isinstance(missing, str) or missing not in ("propagate", "drop"):
         raise ValueError(f"missing must be 'propagate' or 'drop', not {missing!r}")
     _check_flag(intercept, "intercept")
+    given = X, y
     X, y, multi_target = _design_and_targets(X, y, multi_target)
+    check_aligned(*given, multi_target=multi_target, weights=weights, groups=groups, clusters=cluster_axes)
     (*leading, n, _), p, k = X[0].shape, width(X), width(y)
     shapes = {"X": tuple(leading), "y": y[0].shape[:-2]}
     if weights is not None:
@@ -130,7 +137,7 @@ def prepare(
         precision=tuple(precision if len(set(precision)) > 1 else precision[:1]),
         num_groups=num_groups,
     )
-    return Problem(X, y, weights, ridge, codes, batch, model, multi_target, jax_result)
+    return Problem(X, y, weights, ridge, codes, batch, model, multi_target, jax_result, names_of(*given, multi_target))
 
 
 def _check_flag(value: Any, name: str) -> None:
