@@ -21,8 +21,8 @@ from jaxlsq._solve.solution import Solution, Status
 
 # The relative error allowed to a float64 fit whose rows cannot be read again.
 NINE_DIGITS = 1e-9
-# A pivot within a few times its own rounding error cannot be told from zero, and no second read will settle it.
-ALIASED_WITHIN = 4
+# The same for its SSE. Errors and tests, which need no more, are within half of that.
+SSE_DIGITS = 1e-3
 
 
 class Part(NamedTuple):
@@ -108,16 +108,14 @@ def solve_part(part: Part, depth: Array, precision: Array, ridge: Array | None, 
     """
     p, sums = len(part.second), part.normal_equations()
     norm = jnp.sqrt(diagonal(sums.products))
-    uncertain = precision * (norm[1:] + jnp.abs(part.centre[:p]) * norm[0])
-    tolerance = jnp.sqrt(ALIASED_WITHIN * summation_error(depth, norm.dtype)) * norm
-    tolerance += jnp.concatenate([jnp.zeros_like(norm[:1]), uncertain])
+    uncertain = jnp.concatenate([jnp.zeros_like(norm[:1]), precision * (norm[1:] + jnp.abs(part.centre[:p]) * norm[0])])
     centre = Centre(part.centre[:p], part.centre[p:])
-    solution = solve_lanes(sums, centre, ridge, depth, model, _promise(model), tolerance[model.first :])
+    solution = solve_lanes(sums, centre, ridge, depth, model, _promise(model), uncertain[model.first :])
     faded = (part.weight == 0) & (part.count > 0) & (solution.status < Status.ILL_CONDITIONED)
     return solution._replace(status=jnp.where(faded, np.int8(Status.ILL_CONDITIONED), solution.status))
 
 
 def _promise(model: Model) -> Promise:
-    """The status speaks of the parameters alone: the SSE of an exact fit is always rounding noise."""
+    """The status speaks of the parameters alone, since the sums of an exact fit always lose its SSE."""
     promise = promise_for(model)
-    return promise._replace(params=max(promise.params, NINE_DIGITS), sse=None)
+    return promise._replace(params=max(promise.params, NINE_DIGITS), sse=max(10 * promise.sse, SSE_DIGITS), final=True)

@@ -8,13 +8,15 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
+from jaxlsq._inference.covariance import Sandwich
+from jaxlsq._merge.decay import with_decay
 from jaxlsq._merge.panel import find_runs, inverse
-from jaxlsq._merge.series import Series, solve_on_device, solve_on_host
-from jaxlsq._merge.windows import LONGEST_CHUNK, Window
+from jaxlsq._merge.series import Series, each_window
+from jaxlsq._merge.windows import LONGEST_CHUNK, Window, window_overlap, window_solution
 from jaxlsq._result.fit import Fit, make_fit
-from jaxlsq._rows.arrays import is_jax, is_traced, namespace, result_type
+from jaxlsq._rows.arrays import is_jax, is_traced, known, namespace, result_type
 from jaxlsq._rows.problem import Problem, _ridge, prepare
-from jaxlsq._rows.types import FLOAT32, Array
+from jaxlsq._rows.types import FLOAT32, Array, Model
 from jaxlsq._run.dispatch import host_plan, is_on_host, shares_design, solve
 from jaxlsq._run.host import bucket
 from jaxlsq._solve.solution import Solution
@@ -65,7 +67,7 @@ def fit_rolling(
     if is_jax(ridge) and not problem.jax_result:
         model = model._replace(result=result_type([np.zeros(0, model.result)], jax_result=True))
     problem = problem._replace(model=model, ridge=ridge, jax_result=problem.jax_result or is_jax(ridge))
-    fit = make_fit(problem, _solve(problem, span))
+    fit = make_fit(problem, *_solve(problem, span))
     return dataclasses.replace(fit, _kind=dataclasses.replace(fit._kind, grouped=groups is not None, rolling=True))
 
 
@@ -96,12 +98,12 @@ def _count(value: Any, name: str) -> int | None:
     return int(value)
 
 
-def _solve(problem: Problem, window: Window) -> Solution:
-    """The solution, with fields (*batch, n, k or 1, ...)."""
+def _solve(problem: Problem, window: Window) -> tuple[Solution, Sandwich | None]:
+    """The solution and, under decay, its covariance, with fields (*batch, n, k or 1, ...)."""
     n, _, k = problem.sizes
     fits = math.prod(problem.batch) * n * k
     if fits == 0:
-        return solve(problem)
+        return solve(problem), None
     if fits > MAX_WINDOWS:
         raise ValueError(f"this call has {fits:,} windows, above the limit of {MAX_WINDOWS:,}; split the batch")
     if is_on_host(problem.arrays) and problem.jax_result:
@@ -114,7 +116,9 @@ def _solve(problem: Problem, window: Window) -> Solution:
     return jax.tree.map(lambda leaf: leaf.swapaxes(axis, axis + 2).squeeze(axis), solution)
 
 
-def _solve_series(problem: Problem, order: Array | None, position: Array, window: Window) -> Solution:
+def _solve_series(
+    problem: Problem, order: Array | None, position: Array, window: Window
+) -> tuple[Solution, Sandwich | None]:
     on_host, axis = not is_jax(problem.arrays, position), len(problem.batch)
     model = problem.model._replace(num_groups=None)
     if (host_plan().settle(model) if on_host else model).work == FLOAT32:
@@ -129,8 +133,24 @@ def _solve_series(problem: Problem, order: Array | None, position: Array, window
     if order is not None:
         rows, ridge = _take((rows, ridge), order, axis)
     series = Series(rows, position.reshape(*[1] * axis, -1), ridge)
-    solution = solve_on_host(model, window, series) if on_host else solve_on_device((model, window), series)
-    return solution if order is None else _take(solution, inverse(order), axis)
+    solution = each_window((window_solution, model, window), series)
+    results = (solution, None) if window.rate is None else _decayed(solution, series, model, window)
+    return results if order is None else _take(results, inverse(order), axis)
+
+
+def _decayed(solution: Solution, series: Series, model: Model, window: Window) -> tuple[Solution, Sandwich | None]:
+    xp, (X, y, weights, _) = namespace(series), series.rows
+    rows = series.rows._replace(y=tuple(word[..., :1] for word in y))
+    basis = known(solution.centre[..., 0, :]), xp.triu(known(solution.factor[..., 0, :, :]))
+    faster = window._replace(rate=2 * window.rate)
+    overlap = each_window((window_overlap, model, faster), Series(rows, series.position, basis))[..., None, :, :]
+    used = (series.position >= 0) & (True if weights is None else weights != 0)
+    if model.drop:
+        used = used & ~xp.isnan(X[0]).any(-1) & ~xp.isnan(y[0][..., 0])
+    solution, sandwich = with_decay(
+        solution, overlap, used.astype(model.result), series.position, window, model.intercept
+    )
+    return solution, sandwich if series.extra is None else None
 
 
 def _take(arrays: Any, rows: Array, axis: int) -> Any:

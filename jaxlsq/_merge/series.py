@@ -30,13 +30,16 @@ from jaxlsq._solve.solution import Solution
 # A block of chunk totals may be this many times as long as one of windows, which keeps sums for every row.
 TOTALS_PER_BLOCK = 8
 
+# What to make of each window's sums, for which model and windows.
+Options: TypeAlias = tuple[Callable[..., Any], Model, Window]
+
 
 class Series(NamedTuple):
     """Arrays (*batch, n, ...), whose batch axes broadcast."""
 
     rows: Rows
     position: Array  # of each row in its own series; −1 if it is in none
-    ridge: Array | None
+    extra: Any  # what finishing each window needs beside its sums, such as its ridge
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -133,7 +136,7 @@ def _middles(lead: int, totals: Part, last_position: Array, steps: Array, length
 def _windows(options: tuple[Any, Model], own: Series, earlier: Rows, middle: Part | None, window: Window) -> Any:
     finish, model = options
     start = windows.no_rows(own.position[:, 0], *own.packing, model.work) if middle is None else lanes_last(middle)
-    return windows.each_window(finish, own.rows, earlier, own.position, start, own.ridge, window, model)
+    return windows.each_window(finish, own.rows, earlier, own.position, start, own.extra, window, model)
 
 
 def _over_series(run: Runner, finish: Any, model: Model, window: Window, series: Series, most_lanes: int) -> Any:
@@ -162,46 +165,61 @@ def _over_series(run: Runner, finish: Any, model: Model, window: Window, series:
     return jax.tree.map(lambda leaf: leaf[:total].reshape(*shape, *leaf.shape[1:]), results)
 
 
-def _solve(run: Runner, plan: Plan, model: Model, window: Window, series: Series) -> Solution:
+def _finish_all(run: Runner, plan: Plan, options: Options, series: Series) -> Any:
+    finish, model, window = options
     # Short of a power of two, at which the rows of a block would compete for the same lines of the cache.
     most_lanes = max(1, bucket(plan.block // (2 * LONGEST_CHUNK * series.packing.size)) * 15 // 16)
-    return _over_series(run, windows.window_solution, plan.settle(model), window, series, most_lanes)
+    return _over_series(run, finish, plan.settle(model), window, series, most_lanes)
 
 
-def solve_on_host(model: Model, window: Window, series: Series) -> Solution:
-    return _solve(_on_host, host_plan(), model, window, series)
+def each_window(options: Options, series: Series) -> Any:
+    """The finished windows (*batch, n, ...), in NumPy for NumPy data."""
+    return _sealed_windows(options, series) if is_jax(series) else _finish_all(_on_host, host_plan(), options, series)
 
 
-def _solve_all(plan: Plan, options: tuple[Model, Window], series: Series) -> Solution:
-    return _solve(_on_device, plan, *options, series)
+def _finish_on_device(plan: Plan, options: Options, series: Series) -> Any:
+    return _finish_all(_on_device, plan, options, series)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def solve_on_device(options: tuple[Model, Window], series: Series) -> Solution:
-    return sealed(_solve_all, options, series, batch=series.position.ndim - 1, caller=solve_on_device)
+def _sealed_windows(options: Options, series: Series) -> Any:
+    return sealed(_finish_on_device, options, series, batch=series.position.ndim - 1, caller=_sealed_windows)
 
 
-@functools.partial(solve_on_device.defjvp, symbolic_zeros=True)
-def _jvp(options: tuple[Model, Window], primals: Any, tangents: Any) -> tuple[Solution, Solution]:
-    (series,), (moved,), solution = primals, tangents, solve_on_device(options, *primals)
-    d_ridge = None if series.ridge is None or is_zero(moved.ridge) else moved.ridge
-    return solution, with_tangents(solution, _tangents(options, series, moving(moved.rows), d_ridge, solution))
+@functools.partial(_sealed_windows.defjvp, symbolic_zeros=True)
+def _jvp(options: Options, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    (series,), (moved,), result = primals, tangents, _sealed_windows(options, *primals)
+    if options[0] is not windows.window_solution:
+        return result, _open_tangents(options, series, moving(moved))
+    d_ridge = None if series.extra is None or is_zero(moved.extra) else moved.extra
+    return result, with_tangents(result, _solution_tangents(options, series, moving(moved.rows), d_ridge, result))
+
+
+def _open_windows(options: Options, series: Series) -> Any:
+    """The windows of one member, summed again in the result's type by operations that JAX can differentiate."""
+    (finish, model, window), (rows, position, extra) = options, series
+    # Loop carries are made in the image of the positions, so in a `shard_map` those must vary as the rows do.
+    position = position + sum(jnp.zeros_like(leaf, position.dtype, shape=()) for leaf in jax.tree.leaves(rows))
+    clean = Series(harmless(rows, model.drop), position, extra)
+    return _over_series(_on_device, finish, model._replace(work=model.result), window, clean, len(position))
 
 
 @lenient
-def _tangents(options: tuple[Model, Window], series: Series, *others: Any) -> dict[str, Array]:
-    """The windows are summed again in the result's type, by operations that JAX can differentiate."""
-    model, window = options[0]._replace(work=options[0].result), options[1]
+def _open_tangents(options: Options, series: Series, moved: dict[int, Array]) -> Any:
+    def member(series: Series, moved: dict[int, Array]) -> Any:
+        return jvp_of(functools.partial(_open_windows, options), series, moved)[1]
 
-    def parts(position: Array, rows: Rows) -> Part:
-        # Loop carries are made in the image of the positions, so in a `shard_map` those must vary as the rows do.
-        position = position + sum(jnp.zeros_like(leaf, position.dtype, shape=()) for leaf in jax.tree.leaves(rows))
-        clean = Series(harmless(rows, model.drop), position, None)
-        return _over_series(_on_device, windows.window_part, model, window, clean, len(position))._replace(count=None)
+    return map_batch(member, series.position.ndim - 1, series, moved)
 
+
+@lenient
+def _solution_tangents(options: Options, series: Series, *others: Any) -> dict[str, Array]:
     def member(series: Series, moved: dict[int, Array], d_ridge: Array | None, solution: Solution) -> dict[str, Array]:
-        sums = jvp_of(functools.partial(parts, series.position), series.rows, moved)
-        rule = functools.partial(solution_tangents, intercept=model.intercept)
-        return jax.vmap(rule)(*sums, series.ridge, d_ridge, solution)
+        def parts(rows: Rows) -> Part:
+            found = _open_windows((windows.window_part, *options[1:]), Series(rows, series.position, None))
+            return found._replace(count=None)
+
+        rule = functools.partial(solution_tangents, intercept=options[1].intercept)
+        return jax.vmap(rule)(*jvp_of(parts, series.rows, moved), series.extra, d_ridge, solution)
 
     return map_batch(member, series.position.ndim - 1, series, *others)

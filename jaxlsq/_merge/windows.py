@@ -25,7 +25,7 @@ from jaxlsq._rows.arrays import known
 from jaxlsq._rows.types import Array, Centre, Model, Rows, Words
 from jaxlsq._rows.words import minus
 from jaxlsq._solve.first_pass import storable
-from jaxlsq._solve.lanes import across_fits
+from jaxlsq._solve.lanes import across_fits, inner
 from jaxlsq._solve.solution import Solution
 
 # Longer chunks leave fewer to merge as wholes, but their running sums outgrow the cache.
@@ -229,7 +229,8 @@ def each_window(
     prefixes = _scan(step, jax.tree.map(jnp.zeros_like, middle), own, slot, slot)
     decay = None if window.rate is None else jnp.repeat(window.decay(slot + 1, work), len(position))
     sides = Sides(suffixes, prefixes, (position > slot).T.ravel(), decay)
-    results = finish(sides, None if extra is None else extra.T.ravel(), window, model)
+    extra = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1).reshape(position.size, *leaf.shape[2:]), extra)
+    results = finish(sides, extra, window, model)
 
     def by_row(leaf: Array) -> Array:
         leaf = leaf.reshape(*leaf.shape[:-1], *position.T.shape)
@@ -252,6 +253,19 @@ def window_solution(sides: Sides, ridge: Array | None, window: Window, model: Mo
     arguments = (lanes_first(sides), jnp.where(count >= window.min_obs, count, 0), ridge)
     solution = across_fits(solve, model, len(sides.prefix.second), len(sides.prefix.squares), *arguments)
     return lanes_last(solution)._replace(nobs=count[None])
+
+
+def window_overlap(sides: Sides, basis: tuple[Array, Array], window: Window, model: Model) -> Array:
+    """The Gram matrix of each window's design, in the whitened basis that a centre and a factor T give."""
+
+    def whiten(sides: Sides, centre: Array, T: Array) -> Array:
+        part = sides.total(lambda near: jnp.concatenate([centre, near[len(centre) :]]))
+        gram = known(part.normal_equations().products[model.first :, model.first : len(centre) + 1])
+        return inner(T, inner(gram, T))
+
+    centre, T = (leaf.astype(model.work) for leaf in basis)
+    overlap = across_fits(whiten, model, centre.shape[1], 1, lanes_first(sides), centre, T)
+    return lanes_last(overlap.astype(model.result))
 
 
 def lanes_first(arrays: Any) -> Any:

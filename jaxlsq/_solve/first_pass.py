@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxlsq._reduce.layouts import Layout
 from jaxlsq._reduce.tiles import Sums, cross_products, first_moments, is_filtered, only
-from jaxlsq._rows.types import Array, Centre, Model, Rows
+from jaxlsq._rows.types import NAN, Array, Centre, Model, Rows
 from jaxlsq._solve.cholesky import factorise
 from jaxlsq._solve.lanes import across_fits, add_diagonal, diagonal, how_many, index, inner, total, transpose
 from jaxlsq._solve.promise import (
@@ -25,6 +25,8 @@ from jaxlsq._solve.solution import Estimate, Solution, conclude, explained_share
 
 # The rounding error of a long mean, in units of roundoff.
 SNAP = 64
+# A pivot within a few times its own rounding error cannot be told from zero, unless the rows are read again.
+ALIASED_WITHIN = 4
 
 
 def first_pass(layout: Layout, ridge: Array | None, model: Model) -> Solution:
@@ -113,15 +115,18 @@ def solve_lanes(
     depth: Array,
     model: Model,
     promise: Promise,
-    tolerance: Array | None = None,
+    uncertain: Array | None = None,
 ) -> Solution:
-    """`solve_sums` for arguments and results that have their fits last. `tolerance` overrides that of `Scales`."""
+    """`solve_sums` for arguments and results that have their fits last.
+
+    If the promise is final, `uncertain` is the norm by which the type that each column came in leaves it uncertain.
+    """
     nobs, products, y_squares = sums
     size, first, u = len(products), model.first, unit_roundoff(products.dtype)
     squares, error = diagonal(products), summation_error(depth, products.dtype)
     scales = measure(products[0], squares, y_squares, *centre, model)
-    if tolerance is not None:
-        scales = scales._replace(tolerance=tolerance)
+    if uncertain is not None:
+        scales = scales._replace(tolerance=jnp.sqrt(ALIASED_WITHIN * error) * scales.norm + uncertain)
     penalty, tolerance, most = penalise(ridge, scales, nobs, model)
     gram, cross = products[first:, first:size], products[first:, size:]
     if ridge is not None:
@@ -151,18 +156,28 @@ def solve_lanes(
     interpolates = (how_many(factor.kept) == nobs) & (True if ridge is None else ridge == 0)
     sse = jnp.where(interpolates, 0, jnp.maximum(sse, 0))
     in_range = _in_range(jnp.concatenate([squares, y_squares]), products)
+    sse_is_known = interpolates | (error * magnitude <= promise.sse * sse)
+    decided = factor.decided
+    if uncertain is not None:
+        # The sums hide a small difference between columns, but not its product with a y that depends on it.
+        null = jnp.where(factor.kept, 0, factor.columns)
+        slope = jnp.abs(inner(null, cross - inner(gram, theta)))
+        rounding = total(jnp.abs(null) * norm[:, None])[:, None] * (ALIASED_WITHIN * error * jnp.sqrt(magnitude))
+        coarse = total(jnp.abs(null) * uncertain[:, None])[:, None] * jnp.sqrt(sse + error * magnitude)
+        decided &= interpolates | (how_many(slope > rounding + coarse) == 0)
     accurate = (
-        factor.decided
+        decided
         & (how_many(~in_range[:size]) == 0)
         & in_range[size:]
         & (error_ratio(params, params_error, scales, promise.floor, model) <= promise.params)
-        & (promise.sse is None or interpolates | (error * magnitude <= promise.sse * sse))
+        & (promise.final or sse_is_known)
     )
     valid = jnp.isfinite(total(jnp.abs(products[0, :size]))) & jnp.isfinite(products[0, size:])
     if ridge is not None:
         valid &= (ridge >= 0) & jnp.isfinite(ridge)
     level = theta[0] if model.intercept else jnp.zeros_like(sse)
-    estimate = Estimate(params, level, sse, explained_share(sse, scales.sst, error * y_squares), accurate)
+    r2 = explained_share(sse, scales.sst, error * y_squares)
+    estimate = Estimate(params, level, jnp.where(sse_is_known, sse, NAN) if promise.final else sse, r2, accurate)
     return conclude(estimate, factor, *centre, nobs, valid, model)
 
 

@@ -15,7 +15,8 @@ RESOLUTION = 64
 class Promise(NamedTuple):
     params: float  # relative error of each parameter
     floor: float  # the share of its natural scale below which a parameter's own size does not count
-    sse: float | None  # relative error of the SSE, if any is promised
+    sse: float  # relative error of the SSE
+    final: bool = False  # the rows cannot be read again, so an SSE that is short of this is missing
 
 
 def promise_for(model: Model) -> Promise:

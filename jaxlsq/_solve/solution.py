@@ -45,7 +45,9 @@ class Solution(NamedTuple):
     factor: Array
     nobs: Array  # (fits, 1)
     rank: Array  # (fits, 1)
-    df_resid: Array | None = None  # (fits, 1); only from the dual form, whose `factor` is None
+    # (fits, 1), or None where they follow from the counts. The dual form, whose `factor` is None, gives the first.
+    df_resid: Array | None = None
+    df_total: Array | None = None  # that of the model with no slopes
 
 
 def ridge_df(solution: Solution, ridge: Array, intercept: bool) -> Array:
