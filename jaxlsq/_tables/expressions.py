@@ -185,7 +185,7 @@ class Evaluation:
         finite = values[np.isfinite(values)]
         if not len(finite):
             finite = np.arange(2.0)  # every row is void, but the term still needs its columns
-        if (key := ast.dump(node)) not in self.state:  # one NaN would spoil what is learnt
+        if (key := ast.unparse(node)) not in self.state:  # one NaN would spoil what is learnt
             function(finite, *rest, **options, _state=self.state.setdefault(key, {}))
         self.void |= np.isnan(values)
         return function(np.where(np.isnan(values), finite[0], values), *rest, **options, _state=self.state[key])

@@ -1,6 +1,7 @@
 """Formulas. formulaic parses them, and codes factors and interactions from values that are evaluated here."""
 
 import ast
+import dataclasses
 import keyword
 import math
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ from jaxlsq._tables import expressions
 from jaxlsq._tables.design import INTERCEPT, Predictors, Variables
 from jaxlsq._tables.expressions import Categories, Evaluation
 from jaxlsq._tables.frames import Frame, Name, Series, column
-from jaxlsq._tables.keys import KeyIndex, code_keys, comparable, distinct_keys
+from jaxlsq._tables.keys import Instant, KeyIndex, code_keys, comparable, distinct_keys
 from jaxlsq._tables.numeric import as_floats, python_values
 
 # A formula's design is dense, and this many cells take 8 GB.
@@ -36,13 +37,43 @@ MAX_CELLS = 2**30
 class FormulaVariables(Variables):
     """The variables of a formula. The first frame read fixes its terms, factor levels and transforms."""
 
-    def __init__(self, text: str, available: Sequence[Name], intercept: bool, whole_table: bool) -> None:
+    def __init__(
+        self, text: str, available: Sequence[Name], intercept: bool, whole_table: bool, reserved: Sequence[Name] = ()
+    ) -> None:
         self._left, self._right = _parse(text, available, intercept)
         responses = [str(term.factors[0].expr) for term in self._left]
         super().__init__(responses, [], any(term.degree == 0 for term in self._right), len(responses) > 1)
         self._whole_table, self._learnt = whole_table, False
         self._state: dict[str, dict[str, Any]] = {}
         self._levels: dict[str, tuple[list[Any], KeyIndex]] = {}
+
+    def as_plain(self) -> dict[str, Any]:
+        """All that has been read and learnt, as built-in values and NumPy arrays."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        left, right = (
+            [[(factor.expr, factor.eval_method.value) for factor in term.factors] for term in side]
+            for side in (self._left, self._right)
+        )
+        levels = {
+            label: {"names": names, "keys": [k._asdict() if isinstance(k, Instant) else k for k in index._keys[0]]}
+            for label, (names, index) in self._levels.items()
+        }
+        learnt = {"whole_table": self._whole_table, "state": self._state, "levels": levels}
+        return fields | {"left": left, "right": right} | learnt
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "FormulaVariables":
+        self = cls.__new__(cls)
+        Variables.__init__(self, **{field.name: plain[field.name] for field in dataclasses.fields(cls)})
+        self._left, self._right = (
+            [Term(Factor(label, eval_method=method) for label, method in term) for term in plain[side]]
+            for side in ("left", "right")
+        )
+        self._whole_table, self._state, self._learnt, self._levels = plain["whole_table"], plain["state"], True, {}
+        for label, levels in plain["levels"].items():
+            keys = [Instant(**key) if isinstance(key, dict) else key for key in levels["keys"]]
+            self._levels[label] = levels["names"], KeyIndex([label], [keys])
+        return self
 
     @property
     def columns(self) -> list[Name]:

@@ -1,5 +1,6 @@
 import pickle
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -126,3 +127,15 @@ def test_a_factor_of_too_many_levels_is_refused():
 def test_numbers_as_text_do_not_become_a_factor(make, cells):
     with pytest.raises(TypeError, match="'x' holds text"):
         regress(make({"x": cells, "y": np.ones(len(cells))}), "y ~ x")
+
+
+def test_the_plain_form_rebuilds_the_design_and_names_no_class_of_a_formula(rng):
+    table = panel(rng).assign(day=lambda t: pd.to_datetime(t["t"] % 3, unit="D"), **{"b (m)": lambda t: t["b"]})
+    formula = "scale(y) ~ C(s, Sum) * poly(a, 2) + C(day) + bs(`b (m)`, df=4) + cr(w, df=3, constraints='center')"
+    variables = regress(table, formula)._variables
+    stored = pickle.dumps(variables.as_plain())
+    assert not any(name in stored for name in (b"jaxlsq", b"formulaic", b"narwhals"))
+    rebuilt, frame = type(variables).from_plain(pickle.loads(stored)), nw.from_native(table[:7])
+    np.testing.assert_array_equal(rebuilt.predictors(frame).columns, variables.predictors(frame).columns)
+    np.testing.assert_array_equal(rebuilt.targets(frame), variables.targets(frame))
+    assert rebuilt.parameters == variables.parameters
