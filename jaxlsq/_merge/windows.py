@@ -23,7 +23,7 @@ from jaxlsq._merge.part import Part, add_about, heavier_centre, joint_mean, mean
 from jaxlsq._reduce.tiles import columns, cross_products, fused_sums, only, row_weights, usable
 from jaxlsq._rows.arrays import known
 from jaxlsq._rows.types import Array, Centre, Model, Rows, Words
-from jaxlsq._rows.words import minus
+from jaxlsq._rows.words import minus, unflushed
 from jaxlsq._solve.first_pass import storable
 from jaxlsq._solve.lanes import across_fits, inner
 from jaxlsq._solve.solution import Solution
@@ -77,7 +77,7 @@ def _in_lanes(rows: Rows, present: Array, decay: Array, model: Model) -> Row:
     """From rows (lanes, C, ...) to (C, ..., lanes), or from one row (lanes, ...)."""
     keep, work = usable(rows._replace(present=present), model), np.dtype(model.work)
     assert keep is not None
-    weight = row_weights(rows, keep, work) * decay
+    weight, rows = row_weights(rows, keep, work) * decay, rows._replace(y=(unflushed(rows.y[0], work), *rows.y[1:]))
     keep, weight = lanes_last((keep, weight))
 
     def columns(words: Words) -> Words:

@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 
 from jaxlsq._reduce.plan import NARROW, even_part
-from jaxlsq._rows.types import NAN, Array, Centre, Model, Rows
-from jaxlsq._rows.words import minus
+from jaxlsq._rows.types import FLOAT32, NAN, Array, Centre, Model, Rows
+from jaxlsq._rows.words import minus, unflushed
 
 # More running sums than this spill out of the vector registers, and XLA stops fusing near twice as many.
 FUSED_SUMS = 30
@@ -40,7 +40,7 @@ def usable(tile: Rows, model: Model) -> Array | None:
     """(..., n): the rows that exist, or None if all do."""
     masks = [] if tile.present is None else [tile.present]
     if tile.weights is not None:
-        masks.append(tile.weights != 0)
+        masks.append(unflushed(tile.weights, np.promote_types(tile.weights.dtype, FLOAT32)) != 0)
     if model.drop:
         for values in (tile.X[0], tile.y[0]):
             if values.shape[-1] <= NARROW:  # slices fuse into the kernel that needs the mask
@@ -60,15 +60,20 @@ def only(keep: Array | None, values: Array) -> Array:
 def centred(tile: Rows, centre: Centre, model: Model) -> tuple[Array, Array, Array]:
     """X − centre, y − centre and the weights, in the centre's type and zero in rows that do not exist."""
     keep = usable(tile, model)
-    Z, Y = minus(tile.X, centre.X[:, None]), minus(tile.y, centre.y[:, None])
+    Z, Y = minus(tile.X, centre.X[:, None]), centred_targets(tile, centre)
     return only(keep, Z), only(keep, Y), row_weights(tile, keep, Z.dtype)
+
+
+def centred_targets(tile: Rows, centre: Centre) -> Array:
+    """A column of X that XLA reads as zeros is aliased, and so shows. A y would not."""
+    return minus((unflushed(tile.y[0], centre.y.dtype), *tile.y[1:]), centre.y[:, None])
 
 
 def row_weights(tile: Rows, keep: Array | None, dtype: np.dtype) -> Array:
     """(tiles, n). A negative weight becomes NaN, which marks its fit as invalid."""
     if tile.weights is None:
         return only(keep, jnp.ones_like(tile.y[0][..., 0], dtype))
-    return only(keep, jnp.where(tile.weights < 0, NAN, tile.weights.astype(dtype)))
+    return only(keep, jnp.where(tile.weights < 0, NAN, unflushed(tile.weights, dtype)))
 
 
 def columns(values: Array) -> list[Array]:
@@ -105,7 +110,7 @@ def cross_products(tile: Rows, centre: Centre, model: Model) -> Sums:
     if p + k <= NARROW:
         sums, squares = _narrow_products(Z, Y, w, weighted)
     elif p < min(k, THIN):
-        sums, squares = _thin_products(Z, minus(tile.y, centre.y[:, None]), w, masked=usable(tile, model) is not None)
+        sums, squares = _thin_products(Z, centred_targets(tile, centre), w, masked=usable(tile, model) is not None)
     else:
         sums, squares = _wide_products(Z, Y, w, weighted)
     count = (w != 0).sum(1) if weighted else sums[:, 0, 0]

@@ -1,7 +1,11 @@
 """Exact conversion of any numeric type to the floats that the solver reads."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxlsq._rows.types import FLOAT32, FLOAT64, Array, Words
 
@@ -77,6 +81,27 @@ def _days(times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     whole, fraction = (whole + negative).astype(FLOAT64), (ticks - negative * per_day) / per_day
     days = np.where(np.isnat(times), np.nan, whole + fraction)
     return days, fraction - (days - whole)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def unflushed(values: Array, work: np.dtype) -> Array:
+    """`values` in the type `work`. XLA reads a subnormal number as zero, which would give a wrong fit that looks right.
+
+    So its bits are read. If `work` cannot hold it as a normal number it becomes the least one, which the solver notices.
+    """
+    if values.dtype.itemsize < 4:
+        values = values.astype(FLOAT32)
+    kind, integer = np.finfo(values.dtype), np.dtype(f"i{values.dtype.itemsize}")
+    bits = lax.bitcast_convert_type(values, integer)
+    size = bits & np.iinfo(integer).max
+    if kind.bits < 8 * work.itemsize:
+        small = jnp.where(bits < 0, -size, size).astype(work) * float(kind.smallest_subnormal)
+    else:
+        small = jnp.where(size > 0, np.finfo(work).tiny, work.type(0))
+    return jnp.where(size < 1 << kind.nmant, small, values.astype(work))
+
+
+unflushed.defjvp(lambda work, primals, tangents: (unflushed(primals[0], work), tangents[0].astype(work)))
 
 
 def minus(words: Words, centre: Array) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 from jax import lax
 
 from jaxlsq._rows.types import Array, Words
+from jaxlsq._rows.words import unflushed
 
 Pair: TypeAlias = tuple[Array, Array]
 
@@ -56,7 +57,7 @@ def sum_rows(pair: Pair) -> Pair:
 
 def exact_minus(words: Words, centre: Array) -> Pair:
     """The data less `centre`, with nothing rounded away."""
-    pair = exact_sum(words[0].astype(centre.dtype), -centre)
+    pair = exact_sum(unflushed(words[0], centre.dtype), -centre)
     for word in words[1:]:
         high, error = exact_sum(pair[0], word.astype(centre.dtype))
         pair = exact_sum(high, error + pair[1])

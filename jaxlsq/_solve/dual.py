@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxlsq._reduce.layouts import Whole
@@ -23,7 +24,7 @@ from jaxlsq._solve.first_pass import find_centre
 from jaxlsq._solve.lanes import add_diagonal
 from jaxlsq._solve.promise import Scales, error_ratio, measure, promise_for, summation_error, unit_roundoff
 from jaxlsq._solve.repair import MAX_ROUNDS
-from jaxlsq._solve.solution import Solution, explained_share, status_of
+from jaxlsq._solve.solution import Solution, explained_share, out_of_range, status_of
 
 # Refinement takes one in this many of a block's targets at a time, so that a few hard ones cost the rest little.
 REFINED_SHARE = 32
@@ -86,7 +87,9 @@ def solve_dual(layout: Whole, ridge: Array, model: Model) -> tuple[Solution, Dua
     state = _refine_all(design, targets, state, solvable, model)
 
     params, a = state.params.astype(model.result), state.a[0]
-    status = status_of(state.accurate & jnp.isfinite(params).all(-1) | (ridge == 0), ridge == 0, valid, nobs)
+    size, kind = jnp.abs(Y).max(1), np.finfo(Y.dtype)
+    in_range = ~out_of_range(state.params, model).any(-1) & ((size == 0) | (size > kind.tiny / kind.eps**2))
+    status = status_of(state.accurate & in_range | (ridge == 0), ridge == 0, valid, nobs)
     sse = (w[:, None] * (design.D[:, None] * a) ** 2).sum(-1)
     noise = summation_error(jnp.int32(Z.shape[1]), Z.dtype) * scales.y_squares
     df_resid = (design.D * jnp.diagonal(design.C, 0, 1, 2)).sum(1, keepdims=True)

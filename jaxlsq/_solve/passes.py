@@ -13,9 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq._reduce.layouts import Layout
-from jaxlsq._reduce.tiles import THIN, Sums, centred, column_sums, einsum, sums_by_target, target_terms, weighted_design
+from jaxlsq._reduce.tiles import (
+    THIN,
+    Sums,
+    centred,
+    centred_targets,
+    column_sums,
+    einsum,
+    sums_by_target,
+    target_terms,
+    weighted_design,
+)
 from jaxlsq._rows.types import Array, Centre, Model, Rows
-from jaxlsq._rows.words import minus
 from jaxlsq._solve.first_pass import first_pass, solve_sums, storable
 from jaxlsq._solve.promise import promise_for
 from jaxlsq._solve.repair import repair
@@ -94,7 +103,7 @@ def _products(tile: Rows, centre: Centre, model: Model) -> Sums:
     design, m = weighted_design(Z, w), Z.shape[-1] + 1
     pairs = [design, *(design[:, i:] * Z[:, None, :, i - 1] for i in range(1, m)), (w != 0).astype(w.dtype)[:, None]]
     masked = einsum("tqn,tnk->tqk", jnp.concatenate(pairs, 1), present.astype(w.dtype))
-    of_y, place = sums_by_target(terms, design, minus(tile.y, centre.y[:, None])), np.zeros((m, m), int)
+    of_y, place = sums_by_target(terms, design, centred_targets(tile, centre)), np.zeros((m, m), int)
     place[np.triu_indices(m)] = np.arange(m * (m + 1) // 2)
     entries = [[*(masked[:, q] for q in row), of_y[:, i]] for i, row in enumerate(np.maximum(place, place.T))]
     products = jnp.moveaxis(jnp.stack([jnp.stack(row) for row in entries]), (0, 1), (2, 3))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq._rows.arrays import known, namespace
-from jaxlsq._rows.types import NAN, Array, Model
+from jaxlsq._rows.types import FLOAT32, NAN, Array, Model
 from jaxlsq._solve.cholesky import Factor
 from jaxlsq._solve.lanes import diagonal, how_many, index, transpose
 
@@ -81,6 +81,12 @@ def status_of(accurate: Array, deficient: Array, valid: Array, nobs: Array) -> A
     return jnp.where(nobs > 0, jnp.where(valid, status, np.int8(Status.INVALID_INPUT)), np.int8(Status.TOO_FEW_ROWS))
 
 
+def out_of_range(values: Array, model: Model) -> Array:
+    """Whether each value overflows or underflows the result's type."""
+    size, kind = jnp.abs(values), np.finfo(model.result)
+    return ~((size == 0) | ((size >= float(kind.tiny)) & (size <= float(kind.max))))
+
+
 def conclude(
     estimate: Estimate, factor: Factor, centre: Array, y_centre: Array, nobs: Array, valid: Array, model: Model
 ) -> Solution:
@@ -90,12 +96,14 @@ def conclude(
         return values.astype(model.result)
 
     rank = how_many(factor.kept)
-    params = narrow(estimate.params)
-    lost = (params == 0) != (estimate.params == 0)
-    representable = how_many(lost | ~jnp.isfinite(params)) == 0
+    params, representable = narrow(estimate.params), how_many(out_of_range(estimate.params, model)) == 0
     # Data this close to zero has lost digits to underflow.
     kind = np.finfo(centre.dtype)
     faint = [(point != 0) & (jnp.abs(point) < kind.tiny / kind.eps) for point in (centre, y_centre)]
+    coarse = np.reshape(model.precision, (-1, *[1] * nobs.ndim)) >= np.finfo(FLOAT32).eps
+    if coarse.any():  # so has a column that came in float32 and varies as little as this
+        sensitivity = diagonal(factor.inverse)[int(model.intercept) :] * jnp.sqrt(nobs.astype(centre.dtype))
+        faint[0] |= coarse & (sensitivity > float(np.finfo(FLOAT32).eps / np.finfo(FLOAT32).tiny))
     accurate = estimate.accurate & representable & (how_many(faint[0]) == 0) & ~faint[1]
     status = status_of(accurate, rank < len(params), valid, nobs)
     solved = status <= Status.ILL_CONDITIONED

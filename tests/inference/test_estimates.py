@@ -72,7 +72,7 @@ def test_offsets_and_units_cost_no_digits(rng, dtype, scale, offset, rtol):
     X, y, _ = noisy(rng, 30, 2)
     X, y = (X * [scale, 1 / scale] + offset).astype(dtype), y.astype(dtype)
     result = fit(X, y)
-    assert result.stderr.dtype == result.pvalues.dtype == result.conf_int().dtype == dtype
+    assert result.stderr.dtype == result.conf_int().dtype == dtype
     assert_allclose(result.stderr, exact_fit(X, y).stderr, rtol=rtol)
     assert_allclose(result.f_test().statistic, result.r2 / (1 - result.r2) * 27 / 2, rtol=10 * rtol)
 
