@@ -87,7 +87,7 @@ def _days(times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def unflushed(values: Array, work: np.dtype) -> Array:
     """`values` in the type `work`. XLA reads a subnormal number as zero, which would give a wrong fit that looks right.
 
-    So its bits are read. If `work` cannot hold it as a normal number it becomes the least one, which the solver notices.
+    So its bits are read. If it is subnormal in `work` too, it becomes the least normal one, which is noticed.
     """
     if values.dtype.itemsize < 4:
         values = values.astype(FLOAT32)
