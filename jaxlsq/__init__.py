@@ -10,6 +10,9 @@ from jaxlsq._merge.rolling import fit_rolling
 from jaxlsq._result.fit import Fit
 from jaxlsq._ridge_cv import ridge_cv
 from jaxlsq._solve.solution import Status
+from jaxlsq._stored import export as _export
+from jaxlsq._stored import migrations as _migrations
+from jaxlsq._stored.pickles import restore
 from jaxlsq._textbook import design_matrix, normal_equations, solve_normal_equations, sse, sse_grad, verify
 
 if TYPE_CHECKING:
@@ -30,12 +33,16 @@ __all__ = [
     "moments",
     "normal_equations",
     "regress",
+    "restore",
     "ridge_cv",
     "solve_normal_equations",
     "sse",
     "sse_grad",
     "verify",
 ]
+
+_export.register()
+_migrations.supply_old_names()
 
 
 def __getattr__(name: str) -> Any:

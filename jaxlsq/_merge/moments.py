@@ -14,15 +14,14 @@ from jaxlsq._merge.packing import Packing
 from jaxlsq._merge.state import State, from_bits, merge_states, reduce_state, solve_state, to_bits
 from jaxlsq._result.fit import Fit, make_fit
 from jaxlsq._rows.arrays import is_jax, is_traced, namespace
+from jaxlsq._rows.labels import Names, agreed_names
 from jaxlsq._rows.problem import Problem, _check_flag, _ridge, as_codes, check_codes, prepare
 from jaxlsq._rows.types import FLOAT32, Array, Model
 from jaxlsq._run import host
 from jaxlsq._run.dispatch import host_plan, is_on_host
 from jaxlsq._run.grouping import group_rows
 from jaxlsq._run.staging import HostRows
-
-# Raised whenever the slots of `Packing` change.
-PICKLE_FORMAT = 1
+from jaxlsq._stored.base import Stored
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +33,7 @@ class Form:
     grouped: bool
     shared: bool  # the targets have the same rows and weights; if not, each has a design of its own
     compute_dtype: str | None
+    names: Names = Names()  # noqa: RUF009
 
     @property
     def packing(self) -> Packing:
@@ -42,7 +42,7 @@ class Form:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Moments:
+class Moments(Stored):
     """All that a fit needs to know of some rows: an immutable pytree that merges with `+`, in any order.
 
     Its leaves are an encoding. Move, stack, select or zero them, but do no arithmetic on them.
@@ -71,7 +71,7 @@ class Moments:
             if len(lead) > 2:  # groups can be padded lazily only if they are the first axis
                 a, b = a._padded(groups), b._padded(groups)
             bits = on_host(Job(merge_bits, packing, model._replace(result=FLOAT32)), a._rows(), b._rows())
-            state = _placed(from_bits(bits.reshape(*lead, packing.size), model.result), is_jax(a, b))
+            state = placed(from_bits(bits.reshape(*lead, packing.size), model.result), is_jax(a, b))
         else:
             state = merge_states((packing, model), *(part._padded(groups)._as(model.result) for part in (a, b)))
         return Moments(state, a._form)
@@ -146,7 +146,7 @@ class Moments:
             return leaf.reshape(*lead[:-1], lead[-1] * leaf.shape[len(lead)], *leaf.shape[len(lead) + 1 :])
 
         model = model._replace(num_groups=self.num_groups)
-        problem = Problem((), (), None, ridge, None, batch, model, targets is not None, jax_result)
+        problem = Problem((), (), None, ridge, None, batch, model, targets is not None, jax_result, self._form.names)
         return make_fit(problem, jax.tree.map(join_targets, solution))
 
     def __repr__(self) -> str:
@@ -154,11 +154,6 @@ class Moments:
         sizes = {"batch": self._lead[:-2] or None, "groups": self.num_groups} if known_shape else {}
         sizes |= {"columns": form.columns, "targets": form.targets}
         return f"Moments({', '.join(f'{name}={size}' for name, size in sizes.items() if size is not None)})"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Only NumPy arrays and built-in values, so that a pickle outlives the private classes."""
-        stored = {"bits": to_bits(self._state), "dtype": self._state.nudge.dtype.name, "jax": is_jax(self)}
-        return _restore, (PICKLE_FORMAT, stored, dataclasses.asdict(self._form))
 
     @property
     def _lead(self) -> tuple[int, ...]:
@@ -195,7 +190,7 @@ class Moments:
 
         if is_on_host(self):
             return Moments(
-                _placed(from_bits(take(to_bits(self._state)), self._state.nudge.dtype), is_jax(self)), self._form
+                placed(from_bits(take(to_bits(self._state)), self._state.nudge.dtype), is_jax(self)), self._form
             )
         return jax.tree.map(take, self)
 
@@ -217,17 +212,13 @@ def _matched(a: Moments, b: Moments) -> tuple[Moments, Moments]:
     works = [host_plan().settle(part._model(FLOAT32, False)).work for part in (a, b)]
     if works[0] != works[1]:
         raise ValueError(f"cannot add moments computed in {works[0]} and {works[1]}; give both the same compute_dtype")
+    names = agreed_names(a._form.names, b._form.names, "the other part")
+    a, b = (Moments(part._state, dataclasses.replace(part._form, names=names)) for part in (a, b))
     return (a, b) if a._form.shared == b._form.shared else (a._unshared(), b._unshared())
 
 
-def _placed(state: State, jax_result: bool) -> State:
+def placed(state: State, jax_result: bool) -> State:
     return jax.device_put(state) if jax_result else state
-
-
-def _restore(version: int, stored: dict[str, Any], form: dict[str, Any]) -> Moments:
-    if version != PICKLE_FORMAT:
-        raise ValueError(f"these moments were pickled in format {version}, not {PICKLE_FORMAT}; upgrade jaxlsq")
-    return Moments(_placed(from_bits(stored["bits"], np.dtype(stored["dtype"])), stored["jax"]), Form(**form))
 
 
 def moments(
@@ -258,7 +249,7 @@ def moments(
     # Decided without looking at the values, so that every part of a stream or a scan has one form.
     shared = k == 1 or not (model.drop or k == 0 or (problem.weights is not None and problem.weights.shape[-1] > 1))
     work = None if model.work is None else model.work.name
-    form = Form(p, k if problem.multi_target else None, groups is not None, shared, work)
+    form = Form(p, k if problem.multi_target else None, groups is not None, shared, work, problem.names)
     state = _reduce(problem if shared else problem.unshared(), form.packing)
     if shared:
         return Moments(jax.tree.map(lambda leaf: leaf[(*[slice(None)] * (rank + 1), None)], state), form)
@@ -279,7 +270,7 @@ def _reduce(problem: Problem, packing: Packing) -> State:
         if isinstance(codes, np.ndarray):  # JAX would wrap large negative codes around
             codes = np.maximum(codes.astype(np.int64), -1).astype(np.int32)
         return reduce_state(model, problem.rows(), codes)
-    return _placed(from_bits(bits, model.result), problem.jax_result)
+    return placed(from_bits(bits, model.result), problem.jax_result)
 
 
 def _reduce_on_host(problem: Problem) -> np.ndarray:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def describe(fit: "Fit") -> str:
-    params = fit.params
+    params = fit._solution.params
     if not isinstance(params, np.ndarray | jax.Array) or isinstance(params, jax.core.Tracer) or params.ndim == 0:
         return f"Fit(params={params!r})"
     if isinstance(params, jax.Array) and not params.is_fully_addressable:

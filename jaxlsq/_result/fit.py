@@ -10,28 +10,19 @@ from jaxlsq._inference import estimates, hypotheses, pointwise
 from jaxlsq._inference.covariance import Sandwich
 from jaxlsq._inference.uncertainty import outside
 from jaxlsq._result import display, prediction
+from jaxlsq._result.kind import Kind
+from jaxlsq._result.selection import for_rows, select
 from jaxlsq._rows.arrays import is_jax, known, namespace, nan_unless
 from jaxlsq._rows.problem import Problem
 from jaxlsq._rows.types import Array
 from jaxlsq._run.sealed import default_plan
 from jaxlsq._solve.solution import Solution, Status, ridge_df
-
-
-@dataclasses.dataclass(frozen=True)
-class Kind:
-    """What is static about a `Fit`."""
-
-    intercept: bool
-    multi_target: bool  # the last batch axis is the targets
-    grouped: bool  # the axis before that is the groups
-    compute_dtype: str
-    rolling: bool = False  # the axis before the targets is the rows, each with the fit of its own window
-    cov: str = "classical"
+from jaxlsq._stored.base import Stored
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Fit:
+class Fit(Stored):
     """A batch of fitted regressions: an immutable pytree. Every field starts with the batch shape."""
 
     # Fields that targets share have size 1 on the axis of targets, which is absent for a single target.
@@ -39,11 +30,26 @@ class Fit:
     _ridge: Array | None  # None if known to be zero
     _kind: Kind = dataclasses.field(metadata={"static": True})
     _sandwich: Sandwich | None = None  # None for the classical covariance
+    # Like `params`: true where a table found a parameter measured against a level that the fit's rows lack.
+    _undetermined: Array | None = None
+
+    # Python would otherwise iterate through `__getitem__`, and libraries would take a fit for a sequence.
+    __iter__ = None
+
+    def __getitem__(self, index: Any) -> "Fit":
+        """Some of the fits, by NumPy's rules over the batch axes. Groups and targets are numbered afresh.
+
+        >>> import jaxlsq
+        >>> jaxlsq.fit([0, 1, 2], [[1, 0], [3, 1], [5, 2]])[0].predict([10])
+        array([21.])
+        """
+        return select(for_rows(self), index)
 
     @property
     def params(self) -> Array:
         """(..., 1 + p): the intercept, unless there is none, and then `coef`. An aliased column's is NaN."""
-        return self._solution.params
+        params = self._solution.params
+        return params if self._undetermined is None else nan_unless(~self._undetermined, params)
 
     @property
     def intercept(self) -> Array:
@@ -74,9 +80,10 @@ class Fit:
     def adj_r2(self) -> Array:
         """R² adjusted for the degrees of freedom; NaN without any."""
         xp, df = self._xp, self.df_resid
-        total = (self.nobs - int(self._kind.intercept)).astype(df.dtype)
+        if (total := self._solution.df_total) is None:
+            total = (self.nobs - int(self._kind.intercept)).astype(df.dtype)
         defined = (df > 0) & xp.isfinite(self.r2)
-        return nan_unless(defined, 1 - (1 - known(self.r2)) * total / xp.where(defined, df, 1))
+        return nan_unless(defined, 1 - (1 - known(self.r2)) * known(total) / xp.where(defined, df, 1))
 
     @property
     def nobs(self) -> Array:
@@ -93,7 +100,7 @@ class Fit:
         """`nobs − rank`, as a float. Under ridge, `nobs` less the trace of the hat matrix; NaN if there is no fit."""
         plain = self._xp.asarray(self.nobs - self.rank, self.sse.dtype)
         if self._ridge is None:
-            return plain
+            return plain if self._solution.df_resid is None else self._per_fit(self._solution.df_resid)
         solved = self.status <= Status.ILL_CONDITIONED.value
         df = self._xp.where(solved, ridge_df(self._solution, self._ridge, self._kind.intercept), plain)
         return nan_unless(solved | (self.ridge == 0), df)
@@ -119,11 +126,11 @@ class Fit:
         A grouped fit needs each row's code, and gives NaN for a negative one. A rolling fit applies to each row the
         fit of the window that ended `lag` rows before it, so `lag=1` is a true forecast.
         """
-        return prediction.predict(self, X, groups, lag)
+        return prediction.predict(for_rows(self, lag), X, groups, lag)
 
     def residuals(self, X: Any, y: Any, groups: Any = None, *, lag: int = 0) -> Array:
         """y − ŷ, computed about the fit's centre so that large offsets cost no digits."""
-        return prediction.residuals(self, X, y, groups, lag)
+        return prediction.residuals(for_rows(self, lag), X, y, groups, lag)
 
     @property
     def cov_type(self) -> str:
@@ -188,11 +195,11 @@ class Fit:
         A "confidence" interval is for the mean of y. A "prediction" interval is for a new y, and adds the noise
         σ² / weights, with σ² = sse / df_resid.
         """
-        return pointwise.predict_interval(self, X, groups, level, kind, weights, lag)
+        return pointwise.predict_interval(for_rows(self, lag), X, groups, level, kind, weights, lag)
 
     def leverage(self, X: Any, groups: Any = None, *, weights: Any = None) -> Array:
         """w·aᵀ(AᵀWA)⁻¹a for each row a of the design, in the layout of y. It exceeds 1 only for new rows."""
-        return pointwise.leverage(self, X, groups, weights)
+        return pointwise.leverage(for_rows(self), X, groups, weights)
 
     def influence(
         self,
@@ -204,7 +211,7 @@ class Fit:
         missing: Literal["propagate", "drop"] = "propagate",
     ) -> pointwise.Influence:
         """Leverage, Cook's distance and leave-one-out residuals, given the rows and weights that were fitted."""
-        return pointwise.influence(self, X, y, groups, weights, missing)
+        return pointwise.influence(for_rows(self), X, y, groups, weights, missing)
 
     def __repr__(self) -> str:
         return display.describe(self)
@@ -234,4 +241,5 @@ def make_fit(problem: Problem, solution: Solution, sandwich: Sandwich | None = N
         arrays = jax.device_put(arrays)
     work = default_plan().work if model.work is None else model.work
     solution, ridge, sandwich = arrays
-    return Fit(solution, ridge, Kind(model.intercept, problem.multi_target, grouped, work.name, cov=cov), sandwich)
+    kind = Kind(model.intercept, problem.multi_target, grouped, work.name, cov=cov, names=problem.names)
+    return Fit(solution, ridge, kind, sandwich)

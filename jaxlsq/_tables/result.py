@@ -13,6 +13,7 @@ from jaxlsq._inference.pointwise import influence_of
 from jaxlsq._inference.uncertainty import outside
 from jaxlsq._result.fit import Fit
 from jaxlsq._solve.solution import Status
+from jaxlsq._stored.base import Stored
 from jaxlsq._tables import levels, summary
 from jaxlsq._tables.design import Predictors, Variables, read_design
 from jaxlsq._tables.frames import Backend, Frame, Series, beside, column, labels, new_frame, require_frame, take
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 STATISTICS = ("estimate", "std_error", "statistic", "p_value", "conf_low", "conf_high")
 
 
-class Regression:
+class Regression(Stored):
     """The regressions of a table: one per group, or per row if they are windows.
 
     Tables come back in the library of the data, sorted by key. If one of their columns would have the name of one of

@@ -1,0 +1,1 @@
+"""Results as plain data, for pickles and for `jax.export`."""

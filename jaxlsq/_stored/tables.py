@@ -1,0 +1,70 @@
+"""The plain form of a `Regression`. Its frames and series are those of the caller's own library."""
+
+import dataclasses
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from jaxlsq._tables.design import Variables
+from jaxlsq._tables.frames import Frame, Name, Series, column
+from jaxlsq._tables.result import Regression
+from jaxlsq._tables.sample import Sample
+
+
+def store_regression(result: Regression) -> dict[str, Any]:
+    variables, rows = result._variables, result._rows
+    return {
+        "fit": result.fit,
+        "variables": variables.as_plain() if hasattr(variables, "as_plain") else dataclasses.asdict(variables),
+        "keys": [(key.name, _alone(key)) for key in result._keys],
+        "library": str(result._backend),
+        "rows": _store_sample(rows, variables) if isinstance(rows, Sample) else rows,
+        "window": result._window,
+    }
+
+
+def restore_regression(plain: dict[str, Any]) -> Regression:
+    keys = [nw.from_native(native, series_only=True).alias(name) for name, native in plain["keys"]]
+    if isinstance(rows := plain["rows"], dict):
+        rows = Sample(**rows | {"frame": nw.from_native(rows["frame"], eager_only=True), "keys": keys})
+    library = nw.Implementation.from_backend(plain["library"])
+    return Regression(plain["fit"], _restore_variables(plain["variables"]), keys, library, rows, plain["window"])
+
+
+def _restore_variables(plain: dict[str, Any]) -> Variables:
+    if "right" not in plain:
+        return Variables(**plain)
+    from jaxlsq._tables.formula import FormulaVariables  # needs an extra
+
+    return FormulaVariables.from_plain(plain)
+
+
+def _store_sample(rows: Sample, variables: Variables) -> dict[str, Any]:
+    named = {*variables.columns, *(key.name for key in rows.keys)}
+    named |= {rows.weights, rows.order_by, getattr(rows, "clusters", None)} - {None}
+    fields = {name: value for name, value in rows._asdict().items() if name != "keys"}
+    return fields | {"frame": _only(rows.frame, [name for name in rows.frame.columns if name in named])}
+
+
+def _only(frame: Frame, names: list[Name]) -> Any:
+    """A new native frame. A selection would keep the metadata, which can describe the other columns too."""
+    library, columns = frame.implementation.to_native_namespace(), [_alone(column(frame, name)) for name in names]
+    if frame.implementation.is_pyarrow():
+        return library.table(columns, names=names)
+    if frame.implementation.is_polars():
+        return library.DataFrame(columns)
+    index, table = frame.to_native().index, library.concat(columns, axis=1)
+    # A slice of a MultiIndex keeps its parent's labels.
+    table.index = index.remove_unused_levels() if index.nlevels > 1 else index
+    return table.rename_axis(columns=frame.to_native().columns.names)
+
+
+def _alone(series: Series) -> Any:
+    """A native series that holds its own values and no more. A slice would bring all of its parent's buffers."""
+    library, native = series.implementation.to_native_namespace(), series.to_native()
+    if series.implementation.is_pyarrow():
+        return native.take(np.arange(len(native)))
+    if series.implementation.is_polars():
+        return native
+    return library.Series(native.array.take(np.arange(len(native))), name=series.name, dtype=native.dtype)
