@@ -2,12 +2,14 @@
 
 import dataclasses
 import operator
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
 from jaxlsq._rows.arrays import is_jax
+from jaxlsq._rows.labels import pandas_axes
 from jaxlsq._rows.types import Array
 
 # The code of a row whose cluster is missing.
@@ -29,9 +31,12 @@ class Cluster:
     """
 
     ids: Any
+    # The pandas labels of the ids, which must match those of the rows. They are no part of the pytree.
+    axes: Sequence[Any] = dataclasses.field(default=(), init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.ids, str):
+            object.__setattr__(self, "axes", pandas_axes(self.ids))
             object.__setattr__(self, "ids", self.ids if is_jax(self.ids) else _code(self.ids))
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], str | None]:

@@ -16,11 +16,12 @@ if TYPE_CHECKING:
 
 @numpy_or_jit
 def stderr(fit: "Fit") -> Array:
-    return _stderr(uncertainty(fit))
+    return _stderr(fit, uncertainty(fit))
 
 
-def _stderr(errors: Uncertainty) -> Array:
-    return nan_unless(errors.defined[..., None] & ~errors.aliased, errors.standard_error(errors.parameters))
+def _stderr(fit: "Fit", errors: Uncertainty) -> Array:
+    defined = errors.defined[..., None] & ~namespace(fit).isnan(fit.params)
+    return nan_unless(defined, errors.standard_error(errors.parameters))
 
 
 @numpy_or_jit
@@ -30,7 +31,7 @@ def cov(fit: "Fit") -> Array:
     if errors.meat is None:
         U = U * errors.sigma[..., None, None]
     product = matmul(U if errors.meat is None else matmul(U, errors.meat), U.mT)
-    defined = ~namespace(U).isnan(_stderr(errors))
+    defined = ~namespace(U).isnan(_stderr(fit, errors))
     return nan_unless(defined[..., None] & defined[..., None, :], product / 2 + product.mT / 2)
 
 
@@ -42,20 +43,20 @@ def tvalues(fit: "Fit") -> Array:
 @numpy_or_jit
 def pvalues(fit: "Fit") -> Array:
     errors = uncertainty(fit)
-    return two_sided(t_statistic(fit.params, _stderr(errors)), errors.df[..., None])
+    return two_sided(t_statistic(fit.params, _stderr(fit, errors)), errors.df[..., None])
 
 
 @numpy_or_jit
 def conf_int(fit: "Fit", tail: Array) -> Array:
     errors = uncertainty(fit)
-    return interval(fit.params, _reach(_stderr(errors), errors.df, tail))
+    return interval(fit.params, _reach(_stderr(fit, errors), errors.df, tail))
 
 
 @numpy_or_jit
 def report(fit: "Fit", tail: Array) -> tuple[Array, ...]:
     """`stderr`, `tvalues`, `pvalues` and the lower and upper limits, for the price of one."""
     errors = uncertainty(fit)
-    error = _stderr(errors)
+    error = _stderr(fit, errors)
     t, reach = t_statistic(fit.params, error), _reach(error, errors.df, tail)
     return error, t, two_sided(t, errors.df[..., None]), fit.params - reach, fit.params + reach
 

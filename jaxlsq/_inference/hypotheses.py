@@ -97,7 +97,7 @@ def _independent(R: np.ndarray) -> bool:
 def _combine(fit: "Fit", errors: Uncertainty, C: Words, value: Words = ()) -> tuple[Array, Array, Array]:
     """C·params − value, C as whitened vectors, and C as it applies to the centred parameters (level, β)."""
     xp, solution = namespace(fit, C, value), fit._solution
-    params, plain = known(fit.params), C[0]
+    params, plain = known(solution.params), C[0]
 
     def apply(matrix: Array, vectors: Array) -> Array:
         return matmul(matrix, vectors[..., None])[..., 0]

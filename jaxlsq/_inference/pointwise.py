@@ -16,6 +16,7 @@ from jaxlsq._inference.span import in_span
 from jaxlsq._inference.uncertainty import Uncertainty, basis, outside, resolution, uncertainty
 from jaxlsq._result.prediction import new_rows
 from jaxlsq._rows.arrays import as_array, is_jax, joined_words, known, namespace, nan_unless
+from jaxlsq._rows.labels import check_aligned
 from jaxlsq._rows.types import Array, Words
 from jaxlsq._rows.words import minus
 from jaxlsq._run.workers import in_parallel
@@ -46,6 +47,7 @@ def predict_interval(fit: "Fit", X: Any, groups: Any, level: Any, kind: str, wei
         raise ValueError(f"kind must be 'confidence', for the mean, or 'prediction', for a new y, not {kind!r}")
     if kind == "confidence" and weights is not None:
         raise ValueError("weights set the noise of a new y, so they need kind='prediction'")
+    check_aligned(X, multi_target=fit._kind.multi_target, weights=weights)
     state, fitted = _with_critical(fit, outside(level)), fit.predict(X, groups, lag=lag)
     mean, noise = _each_row(_Reaches(resolution(fit)), fit, state, X, groups, lag)
     if kind == "prediction":
@@ -61,6 +63,7 @@ def determined(fit: "Fit", X: Any, groups: Any = None) -> Array:
 
 
 def leverage(fit: "Fit", X: Any, groups: Any, weights: Any) -> Array:
+    check_aligned(X, multi_target=fit._kind.multi_target, weights=weights)
     length, *_ = _each_row(_lengths, fit, _with_rank(fit), X, groups, 0)
     return _leverage(length, _row_weights(fit, weights, length))
 
@@ -68,6 +71,7 @@ def leverage(fit: "Fit", X: Any, groups: Any, weights: Any) -> Array:
 def influence(fit: "Fit", X: Any, y: Any, groups: Any, weights: Any, missing: str) -> Influence:
     if missing not in ("propagate", "drop"):
         raise ValueError(f"missing must be 'propagate' or 'drop', not {missing!r}")
+    check_aligned(X, y, multi_target=fit._kind.multi_target, weights=weights)
     # Either way a row with a NaN has no influence: it was dropped, or its whole fit is invalid.
     return influence_of(fit.residuals(X, y, groups), fit, X, groups, weights)
 

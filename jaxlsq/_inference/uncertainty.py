@@ -94,7 +94,7 @@ def basis(fit: "Fit") -> Uncertainty:
 def _residual_noise(fit: "Fit", T: Array, sigma: Array) -> Array:
     """The norm of the error that rounding the slopes and the level leaves in the residuals; zero for an exact fit."""
     xp, solution, length = namespace(fit), fit._solution, T.diagonal(0, -2, -1)
-    theta = known(fit.params)
+    theta = known(solution.params)
     if fit._kind.intercept:
         theta = xp.concatenate([known(solution.level)[..., None], theta[..., 1:]], -1)
     terms = xp.concatenate([theta / xp.where(length > 0, length, 1), root(known(solution.sse))[..., None]], -1)

@@ -78,9 +78,14 @@ def _days(times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     whole, ticks = np.divmod(times.astype(np.int64) * step, per_day)
     # Towards zero, so that a short negative duration keeps its digits.
     negative = whole < 0
-    whole, fraction = (whole + negative).astype(FLOAT64), (ticks - negative * per_day) / per_day
+    whole, ticks = (whole + negative).astype(FLOAT64), ticks - negative * per_day
+    fraction = ticks / per_day
+    # What that division rounded away. `per_day` has at most 31 significant bits, so parts of 21 multiply exactly.
+    high = np.round(fraction * 2.0**21) / 2.0**21
+    middle = np.round((fraction - high) * 2.0**42) / 2.0**42
+    lost = (ticks - high * per_day - middle * per_day - (fraction - high - middle) * per_day) / per_day
     days = np.where(np.isnat(times), np.nan, whole + fraction)
-    return days, fraction - (days - whole)
+    return days, fraction - (days - whole) + lost
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
