@@ -42,7 +42,7 @@ def fit(
     """
     problem = prepare(
         X, y, weights=weights, ridge=ridge, intercept=intercept, missing=missing, multi_target=multi_target,
-        compute_dtype=compute_dtype,
+        compute_dtype=compute_dtype, cluster_axes=getattr(cov, "axes", ()),
     )  # fmt: skip
     return _fit(problem, cov)
 
@@ -77,7 +77,7 @@ def fit_groups(
         raise TypeError("groups is None; give an integer code per row, or call fit for a single regression")
     problem = prepare(
         X, y, groups, num_groups=num_groups, weights=weights, ridge=ridge, intercept=intercept, missing=missing,
-        multi_target=multi_target, compute_dtype=compute_dtype,
+        multi_target=multi_target, compute_dtype=compute_dtype, cluster_axes=getattr(cov, "axes", ()),
     )  # fmt: skip
     return _fit(problem, cov)
 

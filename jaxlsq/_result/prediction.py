@@ -18,8 +18,10 @@ from jaxlsq._rows.arrays import (
     namespace,
     nan_unless,
     result_type,
+    side_by_side,
     width,
 )
+from jaxlsq._rows.labels import check_aligned
 from jaxlsq._rows.problem import as_codes, as_design, check_codes
 from jaxlsq._rows.types import Array, Words
 from jaxlsq._rows.words import minus
@@ -39,6 +41,7 @@ def residuals(fit: "Fit", X: Any, y: Any, groups: Any, lag: int) -> Array:
 
 def new_rows(fit: "Fit", X: Any, y: Any, groups: Any, lag: int = 0) -> tuple[Words, Words | None, Array | None]:
     """Check rows against a fit. Returns X (..., n, p), y (..., n, k) and the group or window of each row."""
+    check_aligned(X, y, multi_target=fit._kind.multi_target, groups=groups)
     kind, X = fit._kind, as_design(X)
     shape, p, codes = (*X[0].shape[:-1], width(X)), fit.coef.shape[-1], None
     if shape[-1] != p:
@@ -68,7 +71,7 @@ def new_rows(fit: "Fit", X: Any, y: Any, groups: Any, lag: int = 0) -> tuple[Wor
         expected = (shape[-2], fit.sse.shape[-1]) if kind.multi_target else (shape[-2],)
         if given[-len(expected) :] != expected or len(given) - len(expected) > max(len(batch), len(shape) - 2):
             raise ValueError(f"y has shape {given}, but X of shape {shape} needs {(*batch, *expected)}")
-        pieces = pieces if kind.multi_target else (pieces[0][..., None],)
+        pieces = pieces if kind.multi_target else (side_by_side(pieces)[..., None],)
     word = result_type([fit.sse, *X, *pieces], is_jax(fit, X, pieces, codes))
     return joined_words(X, word), joined_words(pieces, word) if pieces else None, codes
 

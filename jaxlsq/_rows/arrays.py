@@ -3,13 +3,14 @@
 import functools
 import numbers
 from collections.abc import Iterable
-from decimal import Decimal
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlsq._rows.labels import column_names, library_of
+from jaxlsq._rows.objects import LONG_INTEGER, real_numbers
 from jaxlsq._rows.types import FLOAT32, FLOAT64, Array, Words
 from jaxlsq._rows.words import is_float, to_words, word_count
 
@@ -22,17 +23,64 @@ class Columns(tuple):  # type: ignore[type-arg]
 
 
 def as_array(values: Any, name: str) -> Array:
-    """A JAX array as it is, and anything else as a NumPy array, masked if it was."""
-    if isinstance(values, list | tuple) and any(issubclass(t, np.ma.MaskedArray) for t in set(map(type, values))):
-        values = np.ma.stack(values)  # np.asarray would drop the masks
-    if not isinstance(values, jax.Array | np.ma.MaskedArray):
+    """A JAX array as it is, and anything else as a NumPy array of numbers or times, masked if it was."""
+    return side_by_side(as_pieces(values, name)[0])
+
+
+def as_pieces(values: Any, name: str) -> tuple[Pieces, tuple[int, ...]]:
+    """The pieces, and the shape that they stand for."""
+    if column_names(values):
+        from jaxlsq._tables.numeric import frame_as_arrays  # plain arrays need no narwhals
+
+        values = frame_as_arrays(values)
+    if isinstance(values, Columns):
+        return tuple(_numeric(column, name)[:, None] for column in values), (len(values[0]), len(values))
+    array = _numeric(values, name)
+    return (array,), array.shape
+
+
+def as_labels(values: Any) -> np.ndarray:
+    """Values of any type as a NumPy array, in which none has changed and what is missing still shows."""
+    array = _as_numpy(values)
+    if isinstance(values, list | tuple) and array.dtype.kind in "UST" and not np.ma.isMaskedArray(array):
+        return np.asarray(values, object)  # NumPy turns a NaN among text into "nan"
+    return array
+
+
+def _as_numpy(values: Any) -> np.ndarray:
+    """`np.asarray`, but for its habits of dropping masks and of rounding integers beside a float or a null."""
+    if library_of(values):
+        from jaxlsq._tables.numeric import series_as_array
+
+        return series_as_array(values)
+    if _holds_masks(values):
+        return np.ma.stack([_as_numpy(part) for part in values])
+    array = np.asanyarray(values)
+    if isinstance(values, list | tuple) and array.dtype == FLOAT64 and (abs(array) >= LONG_INTEGER).any():
+        objects = np.asarray(values, object)
+        return objects if any(isinstance(value, numbers.Integral) for value in objects.flat) else array
+    return array if np.ma.isMaskedArray(array) else np.asarray(array)
+
+
+def _holds_masks(values: Any) -> bool:
+    if not isinstance(values, list | tuple):
+        return False
+    types = set(map(type, values))
+    nested = not types.isdisjoint((list, tuple))
+    return any(issubclass(kind, np.ma.MaskedArray) for kind in types) or (nested and any(map(_holds_masks, values)))
+
+
+def _numeric(values: Any, name: str) -> Array:
+    if not isinstance(values, jax.Array):
         if hasattr(values, "toarray"):
             raise TypeError(f"{name} is a sparse matrix, but jaxlsq fits dense data; pass {name}.toarray()")
         try:
-            values = np.asarray(values)
+            values = _as_numpy(values)
         except jax.errors.TracerArrayConversionError:
             values = jnp.asarray(values)
         except ValueError as error:
+            if library_of(values):
+                raise
             raise ValueError(
                 f"{name} is ragged; give fit_groups one long array and a group code per row, or pad with weights of 0"
             ) from error
@@ -40,38 +88,20 @@ def as_array(values: Any, name: str) -> Array:
     if kind in "fiubmM" or is_float(values.dtype):
         return values
     if kind == "O":
-        return _from_objects(values, name)
+        return real_numbers(values, name)
     if kind == "c":
         raise TypeError(f"{name} is complex, but jaxlsq fits real numbers; pass its real and imaginary parts apart")
     what = "text" if kind in "UST" else f"values of type {values.dtype}"
     raise TypeError(f"{name} holds {what}, not numbers; convert it first, as with {name}.astype(float)")
 
 
-def _from_objects(values: np.ndarray, name: str) -> np.ndarray:
-    for value in values.flat:
-        if value is not None and not isinstance(value, numbers.Real | Decimal | np.bool_):
-            what = "text" if isinstance(value, str | bytes) else f"a {type(value).__name__}"
-            raise TypeError(
-                f"{name} holds {what}, {value!r}, where a real number or None is expected; convert it first"
-            )
-    wide = values.astype(np.longdouble)
-    narrow = wide.astype(FLOAT64)
-    return narrow if np.array_equal(wide, narrow, equal_nan=True) else wide
-
-
-def as_pieces(values: Any, name: str) -> tuple[Pieces, tuple[int, ...]]:
-    """The pieces, and the shape that they stand for."""
-    if isinstance(values, Columns):
-        return tuple(as_array(column, name)[:, None] for column in values), (len(values[0]), len(values))
-    array = as_array(values, name)
-    return (array,), array.shape
-
-
 def side_by_side(pieces: Pieces) -> Array:
-    """The pieces as one array, with NaN for what is masked or NaT, and times in days."""
+    """The pieces as one array. Those of unlike types become floats, with NaN for what is missing and times in days."""
     if len(pieces) == 1:
         return pieces[0]
-    # NumPy's own promotion would drop the masks, round long integers beside floats, and refuse dates.
+    if len({piece.dtype for piece in pieces}) == 1:
+        return (np.ma if any(map(np.ma.isMaskedArray, pieces)) else np).concatenate(pieces, axis=-1)
+    # NumPy's own promotion would round long integers beside floats, and refuse dates.
     words = joined_words(pieces, exact_type(pieces))
     return functools.reduce(np.add, words[1:], words[0].astype(np.longdouble)) if len(words) > 1 else words[0]
 

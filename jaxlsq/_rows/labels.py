@@ -8,6 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+FRAME_LIBRARIES = ("pandas", "polars", "pyarrow")
+
 
 class Names(NamedTuple):
     """What the columns of X and of y were called, if they came in frames."""
@@ -16,10 +18,15 @@ class Names(NamedTuple):
     targets: tuple[str, ...] | None = None
 
 
+def library_of(values: Any) -> str | None:
+    """The one of `FRAME_LIBRARIES` that a frame or a series belongs to."""
+    packages = (kind.__module__.partition(".")[0] for kind in type(values).__mro__)
+    return next((package for package in packages if package in FRAME_LIBRARIES), None)
+
+
 def column_names(values: Any) -> tuple[str, ...] | None:
     """Those of a pandas, Polars or PyArrow frame."""
-    library = type(values).__module__.partition(".")[0]
-    if library in ("numpy", "jax", "jaxlib") or not hasattr(type(values), "columns"):
+    if (library := library_of(values)) is None or not hasattr(type(values), "columns"):
         return None
     return tuple(map(str, values.column_names if library == "pyarrow" else values.columns))
 
@@ -54,13 +61,20 @@ def pandas_axes(values: Any) -> list[Any]:
 
 
 def check_aligned(
-    X: Any, y: Any = None, *, multi_target: bool, weights: Any = None, groups: Any = None, clusters: Sequence[Any] = ()
+    X: Any,
+    y: Any = None,
+    *,
+    multi_target: bool,
+    weights: Any = None,
+    groups: Any = None,
+    clusters: Sequence[Any] = (),
+    name: str = "X",
 ) -> None:
     """Raise if pandas arguments disagree on the labels of an axis. `clusters` are the `pandas_axes` of the ids."""
     layout = ("rows", "targets") if multi_target else ("fits", "rows")
     first: dict[str, tuple[str, Any]] = {}
     for argument, axes, of_frame in [
-        ("X", pandas_axes(X), ("rows", "columns")),
+        (name, pandas_axes(X), ("rows", "columns")),
         ("y", pandas_axes(y), layout),
         ("weights", pandas_axes(weights), layout if len(getattr(X, "shape", ())) < 3 else ("fits", "rows")),
         ("groups", pandas_axes(groups), ()),

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from jaxlsq._rows.arrays import (
-    Columns,
     Pieces,
     as_array,
+    as_labels,
     as_pieces,
     is_jax,
     is_traced,
@@ -148,16 +148,18 @@ def _check_flag(value: Any, name: str) -> None:
 
 def as_design(X: Any) -> Pieces:
     """X as pieces (..., n, columns)."""
-    pieces, shape = as_pieces(X, "X")
+    return _with_columns(*as_pieces(X, "X"))
+
+
+def _with_columns(pieces: Pieces, shape: tuple[int, ...]) -> Pieces:
     if not shape:
         raise ValueError("X is a scalar; it must have shape (..., n, p), or (n,) for one column")
     return pieces if len(shape) > 1 else (pieces[0][:, None],)
 
 
 def _design_and_targets(X: Any, y: Any, multi_target: bool | None) -> tuple[Pieces, Pieces, bool]:
-    X = X if isinstance(X, Columns) else as_array(X, "X")
-    one_column = getattr(X, "ndim", 0) == 1
-    X, (y, y_shape) = as_design(X), as_pieces(y, "y")
+    (X, given), (y, y_shape) = as_pieces(X, "X"), as_pieces(y, "y")
+    X, one_column = _with_columns(X, given), len(given) == 1
     X_shape = (*X[0].shape[:-1], width(X))
     n, has_targets = X_shape[-2], len(y_shape) == len(X_shape)
     if not has_targets and len(y_shape) != len(X_shape) - 1:
@@ -181,7 +183,7 @@ def _design_and_targets(X: Any, y: Any, multi_target: bool | None) -> tuple[Piec
         transposed = has_targets and y_shape[-1] == n
         remedy = "put targets last: y.T" if transposed else "they must have one row per observation"
         raise ValueError(f"y has shape {y_shape} but X has {n} rows (shape {X_shape}); {remedy}")
-    return X, y if has_targets else (y[0][..., None],), has_targets
+    return X, y if has_targets else (side_by_side(y)[..., None],), has_targets
 
 
 def _weights(weights: Array, rank: int, n: int, k: int, multi_target: bool) -> Array:
@@ -212,7 +214,7 @@ def _broadcast(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
 
 def as_codes(groups: Any, n: int) -> Array:
     """Integer group codes (n,). A masked code is no group."""
-    codes = groups if isinstance(groups, jax.Array | np.ma.MaskedArray) else np.asarray(groups)
+    codes = groups if isinstance(groups, jax.Array) else as_labels(groups)
     if codes.dtype.kind == "b" or codes.size == 0:
         codes = codes.astype(np.int32)
     if codes.dtype.kind not in "iu":

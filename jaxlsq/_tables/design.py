@@ -33,6 +33,8 @@ class Variables:
     multi_target: bool
     factor_terms: list[int] = dataclasses.field(default_factory=list)  # those that code a factor's levels
     kinds: dict[Name, str] = dataclasses.field(default_factory=dict)  # what each column held when first read
+    # Sets of parameters that together code a factor's levels.
+    factor_blocks: list[list[int]] = dataclasses.field(default_factory=list)
 
     @property
     def columns(self) -> list[Name]:
@@ -52,6 +54,9 @@ class Variables:
         if self.kinds.setdefault(name, kind) != kind:
             raise TypeError(f"column {name!r} holds {kind} here but {self.kinds[name]} elsewhere; cast it to one type")
         return values
+
+    def learn(self, frame: Frame, weights: np.ndarray | None, excluded: np.ndarray | None) -> None:
+        """Settle what the terms take from the whole table. `excluded` flags rows that will not be fitted."""
 
     def predictors(self, frame: Frame) -> Predictors:
         return Predictors([self.numbers(frame, name) for name in self.terms], np.zeros(len(frame), bool))
@@ -77,7 +82,7 @@ class Design(NamedTuple):
             "X": self.X.matrix(rows),
             "y": Columns(y) if self.multi_target else y[0],
             "weights": None if self.weights is None else self.weights[rows],
-            # Looking costs less than dropping.
+            # A fit that may drop rows is slower, by more than it takes to find that none is missing.
             "missing": "drop" if any(in_parallel(has_missing, [*y, *self.X.columns])) else "propagate",
         }
 
@@ -85,9 +90,13 @@ class Design(NamedTuple):
         return self if rows is None else self._replace(X=self.X._replace(void=self.X.void | rows))
 
 
-def read_design(frame: Frame, variables: Variables, weights: "Name | None") -> Design:
-    y, w = variables.targets(frame), None if weights is None else as_numbers(column(frame, weights))
+def read_design(
+    frame: Frame, variables: Variables, weights: "Name | None", excluded: np.ndarray | None = None
+) -> Design:
+    w = None if weights is None else as_numbers(column(frame, weights))
     if w is not None and has_missing(w):
         # To the solver a NaN weight is invalid, and a row of weight zero is absent.
         w = np.where(is_missing(w), w.dtype.type(0), np.ma.getdata(w))
+    variables.learn(frame, w, excluded)
+    y = variables.targets(frame)
     return Design(variables.predictors(frame), y, w, variables.multi_target)

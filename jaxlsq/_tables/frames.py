@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from jaxlsq._tables.encodings import Series, decoded, nan_as_null
+
 Frame: TypeAlias = "nw.DataFrame[Any]"
-Series: TypeAlias = "nw.Series[Any]"
 # A column's name: a string, or in pandas anything hashable.
 Name: TypeAlias = Any
 # A frame's `implementation`. narwhals types that more widely than the `backend` that its constructors take.
@@ -91,28 +92,10 @@ def suggestion(name: Name, known: Sequence[Name]) -> str:
 
 def column(frame: Frame, name: Name) -> Series:
     if name in frame.columns:
-        series = frame.get_column(name)
-        return _decoded(series) if frame.implementation.is_pyarrow() else series
+        return decoded(frame.get_column(name))
     if (index := nw.maybe_get_index(frame)) is not None and name in index.names:
         raise ValueError(f"{name!r} is in the frame's index, not a column; call reset_index() first")
     raise ValueError(f"the frame has no column {name!r}; {suggestion(name, frame.columns)}")
-
-
-def _decoded(series: Series) -> Series:
-    """PyArrow's kernels do not take all of its own layouts."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    array = series.to_native()
-    if isinstance(array.type, pa.BaseExtensionType):
-        array = array.cast(array.type.storage_type)
-    if pa.types.is_run_end_encoded(array.type):
-        array = pc.run_end_decode(array)
-    if plain := {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(array.type):
-        array = array.cast(plain)
-    elif pa.types.is_dictionary(array.type) and pa.types.is_string_view(array.type.value_type):
-        array = array.cast(pa.dictionary(array.type.index_type, pa.large_string(), array.type.ordered))
-    return nw.from_native(array, series_only=True).alias(series.name)
 
 
 def select(frame: Frame, names: Iterable[Name]) -> Frame:
@@ -128,7 +111,7 @@ def take(series: Series, rows: np.ndarray) -> Series:
 def new_series(name: Name, values: np.ndarray, backend: Backend) -> Series:
     """A series in which NaN has become the library's own missing value."""
     series = nw.new_series(name, np.ascontiguousarray(values), backend=backend)
-    return series.fill_nan(None) if values.dtype.kind == "f" and np.isnan(values).any() else series
+    return nan_as_null(series) if values.dtype.kind == "f" and np.isnan(values).any() else series
 
 
 def labels(names: Sequence[Name], codes: np.ndarray, backend: Backend) -> Series:
@@ -155,17 +138,3 @@ def new_frame(keys: Sequence[Series], values: dict[str, Any], backend: Backend) 
 def beside(frame: Frame, values: dict[str, Any]) -> Frame:
     """`frame` and more columns, matched by position."""
     return frame.with_columns(own_columns(values, frame.columns, frame.implementation))
-
-
-def stacked(frames: Sequence[Frame]) -> Frame:
-    """One frame under another. A column may change type between them, as from integers to floats."""
-    backend, natives = frames[0].implementation, [frame.to_native() for frame in frames]
-    if len(frames) == 1:
-        return frames[0]
-    if backend.is_polars():
-        options: dict[str, Any] = {"how": "vertical_relaxed"}
-    elif backend.is_pyarrow():
-        return nw.from_native(backend.to_native_namespace().concat_tables(natives, promote_options="permissive"))
-    else:
-        options = {"ignore_index": True}
-    return nw.from_native(backend.to_native_namespace().concat(natives, **options))

@@ -9,6 +9,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxlsq._run.workers import in_parallel
+from jaxlsq._tables.encodings import is_arrow_float16, nan_as_null, unwrapped, without_categories
 from jaxlsq._tables.frames import Name, Series, new_series, take
 from jaxlsq._tables.numeric import as_numbers, from_objects, python_values
 
@@ -38,8 +39,7 @@ def code_keys(columns: Sequence[Series]) -> Coded:
 
 def distinct_keys(columns: Sequence[Series], coded: Coded) -> list[Series]:
     """The key of each group, in the types that the keys came in."""
-    keys = [take(series, coded.examples) for series in columns]
-    return [key.fill_nan(None) if key.dtype.is_float() else key for key in keys]
+    return [nan_as_null(take(series, coded.examples)) for series in columns]
 
 
 def _code_column(series: Series) -> Coded:
@@ -47,8 +47,9 @@ def _code_column(series: Series) -> Coded:
         raise TypeError(f"column {series.name!r} holds {series.dtype} values, which cannot be keys; split it up first")
     if len(series) == 0:
         return Coded(np.zeros(0, np.int32), np.zeros(0, np.intp))
-    if series.dtype.is_float():  # NaN joins null, and −0 joins 0
-        series = new_series(series.name, as_numbers(series) + 0.0, series.implementation)
+    series = unwrapped(series)
+    if series.dtype.is_float() or is_arrow_float16(series):  # NaN joins null, and −0 joins 0
+        series = new_series(series.name, as_numbers(series) + np.float32(0), series.implementation)
     head = series.head(PROBE_ROWS)
     if len(series) > PROBE_ROWS and not head.null_count() and len(_run_starts(head)) * MIN_RUN <= PROBE_ROWS:
         starts = _run_starts(series)
@@ -89,19 +90,26 @@ def _code_values(series: Series) -> Coded:
 
 
 def _identify(series: Series) -> np.ndarray:
-    """Small integers from 0, equal where the keys are equal, in no order and perhaps with gaps."""
+    """Small integers from 0, equal where the keys are equal, in no order and perhaps with gaps.
+
+    A result keeps them, so they are never a view of the caller's array.
+    """
     dtype, backend, native = series.dtype, series.implementation, series.to_native()
     if dtype.is_integer() and dtype not in (nw.Int128, nw.UInt128) and not series.null_count():
         values = as_numbers(series)
         low, high = values.min(), values.max()
         if int(high) - int(low) < len(values):
-            return values if low == 0 else np.subtract(values, low, dtype=np.int64, casting="unsafe")
+            return np.subtract(values, low, dtype=np.int32, casting="unsafe")  # wraps around, to the right value
     library = backend.to_native_namespace()
     if backend.is_polars():
         return _identify_polars(library, native)
     if backend.is_pyarrow():
         return _identify_arrow(library, native.unify_dictionaries().combine_chunks())
-    ids = native.array.codes if isinstance(native.dtype, library.CategoricalDtype) else library.factorize(native)[0]
+    ids = (
+        native.array.codes.copy()
+        if isinstance(native.dtype, library.CategoricalDtype)
+        else library.factorize(native)[0]
+    )
     return ids if ids.min() >= 0 else ids.astype(np.int64) + 1
 
 
@@ -109,10 +117,13 @@ def _identify_polars(pl: Any, series: Any) -> np.ndarray:
     if series.null_count() == len(series):
         return np.zeros(len(series), np.int32)
     if series.dtype == pl.String:
-        # Categories of their own, so that the keys stay out of the process-wide ones.
-        ids = series.cast(pl.Categorical(pl.Categories.random())).to_physical()
+        # Categories of their own, so that the keys stay out of the process-wide ones that Polars 1.32 brought.
+        own = pl.Categorical(pl.Categories.random()) if hasattr(pl, "Categories") else pl.Categorical
+        ids = series.cast(own).to_physical()
     elif series.dtype in (pl.Categorical, pl.Enum):
         ids = series.to_physical()
+    elif series.dtype == pl.Decimal:  # which early versions cannot hash
+        return _identify_polars(pl, series.cast(pl.String))
     else:
         distinct = series.to_physical().drop_nulls().unique()
         ids = series.to_physical().replace_strict(distinct, pl.int_range(len(distinct), dtype=pl.Int32, eager=True))
@@ -146,6 +157,9 @@ def _sort_order(keys: Series) -> np.ndarray:
     return np.argsort(np.where(rank < 0, len(rank), rank))
 
 
+_TIMES = (datetime.date, datetime.time, datetime.timedelta)
+
+
 class Instant(NamedTuple):
     """A date or time as a key. Python's own types stop at microseconds, and do not equate a date with its midnight."""
 
@@ -155,12 +169,18 @@ class Instant(NamedTuple):
 def comparable(series: Series) -> list[Any]:
     """Keys as Python values that are equal whatever library, width, unit or time zone they were stored in."""
     values = python_values(series)
-    if not any(isinstance(value, datetime.date) for value in values):
+    first = next((value for value in values if isinstance(value, _TIMES)), None)
+    if first is None:
         return values
+    series = without_categories(series)
     times = as_numbers(series) if series.dtype.is_temporal() else from_objects(values, series.name)
     tick = int(np.timedelta64(1, np.datetime_data(times.dtype)[0]) / np.timedelta64(1, "ns"))  # type: ignore[call-overload]
     ticks = times.astype(np.int64).tolist()
-    return [None if value is None else Instant(count * tick) for value, count in zip(values, ticks)]
+    if isinstance(first, datetime.date):
+        return [None if value is None else Instant(count * tick) for value, count in zip(values, ticks)]
+    # A duration or a time of day stands for itself, unless it is finer than Python's own.
+    kind = "time" if isinstance(first, datetime.time) else "duration"
+    return [(kind, n * tick) if value is not None and n * tick % 1000 else value for value, n in zip(values, ticks)]
 
 
 def check_comparable(name: Name, known: Iterable[Any], given: Iterable[Any]) -> None:

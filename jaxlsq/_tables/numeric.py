@@ -9,8 +9,12 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from jaxlsq._rows.arrays import Columns, as_labels
+from jaxlsq._rows.labels import library_of
+from jaxlsq._rows.objects import is_sharp, real_numbers
 from jaxlsq._rows.types import FLOAT64
-from jaxlsq._rows.words import to_words
+from jaxlsq._rows.words import to_words, word_count
+from jaxlsq._tables.encodings import is_arrow_float16, is_decimal, unwrapped
 from jaxlsq._tables.frames import Series
 
 
@@ -21,11 +25,15 @@ def as_numbers(series: Series) -> np.ndarray:
         return series.to_native().to_numpy()
     if hasattr(storage, "freq"):  # a period of pandas counts from its start
         return series.to_native().dt.start_time.to_numpy()
-    if hasattr(storage, "pyarrow_dtype"):  # pandas would convert these value by value
-        series = nw.from_native(nw.dependencies.get_pyarrow().chunked_array(series.to_arrow()), series_only=True)
-    dtype = series.dtype
-    if dtype.is_decimal() or dtype in (nw.Int128, nw.UInt128):
-        return series.cast(nw.Float64()).to_numpy()
+    series = unwrapped(series)  # pandas would convert Arrow's values one by one
+    dtype, native = series.dtype, series.to_native()
+    if is_arrow_float16(series):
+        return native.to_numpy()
+    if is_decimal(series) or dtype in (nw.Int128, nw.UInt128):
+        return _long_numbers(series)
+    if dtype == nw.Time:  # Python's times stop at microseconds
+        ticks = native.to_physical() if series.implementation.is_polars() else native.cast("time64[ns]").cast("int64")
+        return np.ma.filled(as_numbers(nw.from_native(ticks, series_only=True)), _NAT).view("datetime64[ns]")
     if dtype.is_float() or dtype in (nw.Date, nw.Datetime, nw.Duration):
         return series.to_numpy()
     if dtype.is_integer() or dtype == nw.Boolean:
@@ -36,6 +44,42 @@ def as_numbers(series: Series) -> np.ndarray:
     if dtype in (nw.String, nw.Categorical, nw.Enum) and series.null_count() < len(series):
         raise _not_a_number(name, series.drop_nulls().to_list(), categorical=dtype != nw.String)
     return from_objects(python_values(series), name)
+
+
+def _long_numbers(series: Series) -> np.ndarray:
+    """Decimals or 128-bit integers: as float64 if that blurs nothing, and else one by one."""
+    rounded = series.cast(nw.Float64()).to_numpy()
+    low, high = np.fmin.reduce(rounded, initial=np.inf), np.fmax.reduce(rounded, initial=-np.inf)
+    if low > high or is_sharp(low, high):
+        return rounded
+    return from_objects(series.to_list(), series.name)
+
+
+def series_as_array(values: Any) -> np.ndarray:
+    """A pandas, Polars or PyArrow series that was passed as an array. It may hold text, as labels do."""
+    if nw.dependencies.is_pandas_index(values) or (hasattr(values, "isna") and not hasattr(values, "index")):
+        values = nw.dependencies.get_pandas().Series(values)
+    elif (pa := nw.dependencies.get_pyarrow()) and isinstance(values, pa.Array):
+        values = pa.chunked_array([values])
+    series = nw.from_native(values, series_only=True, pass_through=True)
+    if not isinstance(series, nw.Series):
+        return np.asarray(values)
+    series = unwrapped(series)
+    if not (series.dtype.is_numeric() or series.dtype.is_temporal() or is_decimal(series)):
+        return np.asarray(values)
+    array = as_numbers(series)
+    # A null is a NaN wherever floats lose nothing, so that it means the same in a column of any type.
+    return as_floats(array) if np.ma.isMaskedArray(array) and word_count(array, FLOAT64) == 1 else array
+
+
+def frame_as_arrays(data: Any) -> np.ndarray | Columns:
+    """A frame that was passed as a matrix. Columns of unlike types stay apart, as one common type would round some."""
+    if library_of(data) == "pandas":
+        if len(types := set(data.dtypes)) == 1 and isinstance(types.pop(), np.dtype):
+            return np.asarray(data)
+        return Columns(series_as_array(values) for _, values in data.items())
+    columns = data.columns if library_of(data) == "pyarrow" else data.get_columns()
+    return Columns(map(series_as_array, columns))
 
 
 def python_values(series: Series) -> list[Any]:
@@ -51,17 +95,20 @@ def from_objects(values: list[Any], name: Any) -> np.ndarray:
         return all(issubclass(found, kind) for found in types)
 
     if all_are(numbers.Real | Decimal | np.bool_):
-        filled = np.array([0 if value is None else value for value in values])
-        return np.ma.array(filled.astype(FLOAT64) if filled.dtype == object else filled, mask=_are_none(values))
+        filled = as_labels([0 if value is None else value for value in values])
+        if filled.dtype == object:
+            return real_numbers(np.array(values, object), f"column {name!r}")
+        return np.ma.array(filled, mask=_are_none(values))
     if all_are(datetime.date):
         return np.array([_in_utc(value) for value in values], "datetime64")
     if all_are(datetime.timedelta):
-        return np.array(values, "timedelta64[us]")
+        return np.array([getattr(value, "asm8", value) for value in values], "timedelta64")  # pandas' own is finer
     if all_are(datetime.time):
         return from_objects([value and datetime.datetime.combine(_EPOCH, value) for value in values], name)
     raise _not_a_number(name, [v for v in values if v is not None and not isinstance(v, numbers.Real | Decimal)])
 
 
+_NAT = np.iinfo(np.int64).min
 _EPOCH = datetime.date(1970, 1, 1)
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +13,10 @@ from tqdm import tqdm
 from jaxlsq._merge.moments import Moments, moments
 from jaxlsq._tables import sample
 from jaxlsq._tables.design import Variables, read_design
-from jaxlsq._tables.frames import Backend, Frame, Name, Series, new_frame, require_frame, select, stacked
-from jaxlsq._tables.keys import check_comparable, comparable
+from jaxlsq._tables.edits import with_own_copies
+from jaxlsq._tables.encodings import storage_type
+from jaxlsq._tables.frames import Backend, Frame, Name, Series, new_frame, require_frame, select
+from jaxlsq._tables.stacking import stacked, stacked_keys
 
 # Small batches are pooled up to so many rows, or cells if they are wide, which makes a call's fixed cost negligible.
 POOL_ROWS = 1 << 19
@@ -69,9 +72,8 @@ def merge(*parts: Partial) -> Partial:
     if not names:
         total = functools.reduce(operator.add, (part.moments for part in parts))
         return Partial([], total, np.sum([part.counts for part in parts], 0), backend)
-    for name, columns in zip(names, zip(*(part.keys for part in parts))):
-        _check_stackable(name, columns)
-    keys, codes = sample.group(stacked([new_frame(part.keys, {}, backend) for part in parts]), names)
+    columns = [stacked_keys(keys) for keys in zip(*(part.keys for part in parts))]
+    keys, codes = sample.group(new_frame(columns, {}, backend), names)
     size, places = len(keys[0]), np.split(codes, np.cumsum([len(part.counts) for part in parts])[:-1])
     aligned = (
         part.moments if np.array_equal(place, np.arange(size)) else part.moments.regroup(place, size)
@@ -80,20 +82,6 @@ def merge(*parts: Partial) -> Partial:
     total = functools.reduce(operator.add, aligned)
     counts = np.bincount(codes, np.concatenate([part.counts for part in parts]), size).astype(np.int64)
     return Partial(keys, total, counts, backend)
-
-
-def _check_stackable(name: Name, columns: Sequence[Series]) -> None:
-    """Stacking would turn 7 into "7", or keep the two apart, according to the library. It would also round ids."""
-    examples = [comparable(keys.drop_nulls().head(1)) for keys in columns]
-    for index, example in enumerate(examples):
-        check_comparable(name, itertools.chain(*examples[:index]), example)
-    if any(keys.dtype.is_float() for keys in columns):
-        for keys in (keys.drop_nulls() for keys in columns if keys.dtype.is_integer()):
-            if len(keys) and max(-int(keys.min()), int(keys.max())) > 2**53:
-                raise TypeError(
-                    f"column {name!r} holds floats in one batch, and in another integers that floats would round; "
-                    'read it as text or as nullable integers, such as "Int64" in pandas'
-                )
 
 
 def reduce_stream(batches: Iterable[Any], make_job: Callable[[Frame], Job]) -> tuple[Job, Partial]:
@@ -124,14 +112,17 @@ def _frames(batches: Iterable[Any]) -> Iterator[Frame]:
 
 def _pooled(frames: Iterable[Frame]) -> Iterator[Frame]:
     """The same rows, with neighbouring small frames of one schema joined."""
-    for _, alike in itertools.groupby(frames, lambda frame: frame.schema):
-        pool, rows = [], 0
+    for _, alike in itertools.groupby(
+        frames, lambda frame: [storage_type(frame.get_column(name)) for name in frame.columns]
+    ):
+        pool, rows = list[Frame](), 0
         for frame in alike:
-            pool.append(frame)
             rows += len(frame)
             if rows >= min(POOL_ROWS, POOL_CELLS // len(frame.columns)):
-                yield stacked(pool)
+                yield stacked([*pool, frame])
                 pool, rows = [], 0
+            else:  # a reader may fill the same buffer for its next batch
+                pool.append(with_own_copies(frame, frame.columns))
         if pool:
             yield stacked(pool)
 
@@ -142,7 +133,8 @@ def reduce_partitions(data: Any, make_job: Callable[[Frame], Job]) -> tuple[Job,
     from dask.dataframe.utils import make_meta
 
     job = make_job(require_frame(make_meta(data), "a Dask frame's partition"))
-    reduce = dask.delayed(functools.partial(reduce_part, job), name="jaxlsq-reduce")
+    # With `delayed_pure`, a task's key follows from this name and its partition alone, so no two calls may share it.
+    reduce = dask.delayed(functools.partial(reduce_part, job), name=f"jaxlsq-reduce-{uuid.uuid4().hex}")
     level: Sequence[Any] = [reduce(partition) for partition in data[job.columns].to_delayed()]
     while len(level) > 1:
         level = [dask.delayed(merge)(*level[start : start + FAN_IN]) for start in range(0, len(level), FAN_IN)]

@@ -7,10 +7,11 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxlsq._fit import fit, fit_groups
-from jaxlsq._inference.covariance import HAC, Cluster, Covariance, name_of
+from jaxlsq._inference.covariance import HAC, ByPeriod, Cluster, Covariance, name_of
 from jaxlsq._merge.rolling import fit_rolling
+from jaxlsq._rows.labels import check_aligned
 from jaxlsq._rows.problem import prepare
-from jaxlsq._tables import partial, sample
+from jaxlsq._tables import edits, partial, sample
 from jaxlsq._tables.design import INTERCEPT, Variables, read_design
 from jaxlsq._tables.frames import Frame, Name, as_frame, as_names, column, one_name
 from jaxlsq._tables.keys import code_keys
@@ -47,6 +48,7 @@ def regress(
         ridge: the penalty. A ridge fit has estimates, but no errors.
         cov: as for `fit`. `Cluster` takes a column's name.
         order_by: the column that orders each group's rows, for windows and `HAC`. By default they count as given.
+            To `HAC`, rows that share a value are one period.
         window, min_obs, halflife: any of these gives a fit for every row, as in `fit_rolling`.
 
     >>> import polars as pl
@@ -62,7 +64,7 @@ def regress(
 
     def variables(frame: Frame, whole_table: bool) -> Variables:
         others = [*keys, weights, order_by, cov.ids if _names_a_column(cov) else None]  # type: ignore[union-attr]
-        return _variables(formula, y, x, intercept, [name for name in frame.columns if name not in others], whole_table)
+        return _variables(formula, y, x, intercept, frame.columns, others, whole_table)
 
     if (frame := as_frame(data)) is not None:
         chosen = variables(frame, True)
@@ -115,11 +117,14 @@ def _advice(data: Any) -> str:
     return "pass the whole frame, with any key in by=" if hasattr(data, "agg") else "for arrays use fit or fit_groups"
 
 
-def _variables(formula: Any, y: Any, x: Any, intercept: bool, available: list[Name], whole_table: bool) -> Variables:
+def _variables(
+    formula: Any, y: Any, x: Any, intercept: bool, names: list[Name], others: list[Name], whole_table: bool
+) -> Variables:
     if formula is not None and y is None and x is None and isinstance(formula, str):
         from jaxlsq._tables.formula import FormulaVariables  # needs an extra
 
-        return FormulaVariables(formula, available, bool(intercept), whole_table)
+        available, reserved = ([name for name in names if (name in others) == taken] for taken in (False, True))
+        return FormulaVariables(formula, available, bool(intercept), whole_table, reserved=reserved)
     responses, terms = as_names(y, "y"), as_names(x, "x")
     if formula is not None or not responses or x is None:
         raise TypeError('give either a formula, regress(data, "y ~ a + b"), or columns, y="y", x=["a", "b"]')
@@ -138,15 +143,27 @@ def _in_memory(
     windows: dict[str, Any] | None,
     options: dict[str, Any],
 ) -> Regression:
-    design = read_design(frame, variables, weights)
+    clusters = cov.ids if _names_a_column(cov) else None
+    label = order_by if clusters is None else clusters  # no call has both
+    excluded = None if label is None else sample.absent_rows(column(frame, label))
+    design = read_design(frame, variables, weights, excluded)
     keys, codes = sample.group(frame, by)
-    time = None if order_by is None else column(frame, order_by)
-    order = sample.in_order(codes, time) if windows or time is not None else slice(None)
-    excluded = None if time is None else sample.absent_rows(time)
-    if _names_a_column(cov):
-        clusters = column(frame, cov.ids)
-        cov, excluded = Cluster(code_keys([clusters]).codes), sample.absent_rows(clusters)
-    rows = sample.Sample(frame, weights, keys, codes, order_by, order, excluded)
+    ranks = None if order_by is None else sample.time_ranks(column(frame, order_by))
+    order = sample.in_order(codes, ranks, excluded) if windows or ranks is not None else slice(None)
+    if clusters is not None:
+        cov = Cluster(code_keys([column(frame, clusters)]).codes)
+    elif isinstance(cov, Cluster):
+        check_aligned(frame.to_native(), multi_target=False, clusters=getattr(cov, "axes", ()), name="the frame")
+    elif isinstance(cov, HAC) and ranks is not None:
+        cov = ByPeriod(cov, ranks[order])
+
+    if windows and order_by is not None:  # every table of windows is labelled with it
+        frame = edits.with_own_copies(frame, [order_by])
+    named = [*variables.columns, *by, *(name for name in (weights, label) if name is not None)]
+    # A formula's terms are computed, so its columns have to be read once more.
+    read = dict(zip(variables.columns, [*design.y, *design.X.columns])) if type(variables) is Variables else {}
+    frame, checksums = edits.guard(frame, named, read)
+    rows = sample.Sample(frame, weights, keys, codes, order_by, order, excluded, clusters, checksums)
 
     arguments = design.without(excluded).arguments(order) | options
     arguments |= {"intercept": variables.intercept, "multi_target": variables.multi_target}

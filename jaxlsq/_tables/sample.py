@@ -7,9 +7,10 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxlsq._run.grouping import group_rows
+from jaxlsq._tables import edits
+from jaxlsq._tables.encodings import has_own_order, nan_as_null, unwrapped, without_categories
 from jaxlsq._tables.frames import Frame, Name, Series, column, new_series, take
 from jaxlsq._tables.keys import code_keys, distinct_keys
-from jaxlsq._tables.numeric import python_values
 
 
 class Sample(NamedTuple):
@@ -20,6 +21,12 @@ class Sample(NamedTuple):
     order_by: "Name | None"
     order: np.ndarray | slice  # the rows as they are fitted
     excluded: np.ndarray | None  # (rows,): the row has no time or no cluster
+    clusters: "Name | None" = None
+    checksums: dict[Name, int] | None = None  # of the fitted columns that may lie in the caller's memory
+
+    def check_unchanged(self) -> None:
+        """Raise unless the frame still holds the values that were fitted."""
+        edits.check_unchanged(self.frame, self.checksums or {})
 
     @property
     def groups(self) -> int:
@@ -56,12 +63,11 @@ def group(frame: Frame, by: Sequence[Name]) -> tuple[list[Series], np.ndarray]:
     return distinct_keys(columns, coded), coded.codes
 
 
-def in_order(codes: np.ndarray, time: "Series | None") -> np.ndarray | slice:
-    """The rows by group and then by time; ties keep their order, and a row without a time is left out."""
+def in_order(codes: np.ndarray, ranks: np.ndarray | None, absent: np.ndarray | None) -> np.ndarray | slice:
+    """The rows by group and then by the rank of their time; ties keep their order, and `absent` rows are left out."""
     order = _sorted(codes)
-    if time is None:
+    if ranks is None:
         return order
-    ranks, absent = _time_ranks(time), absent_rows(time)
     # Panels mostly come by group and time or by time and group, and then sorting by group is enough.
     times, owners = ranks[order], codes[order]
     if ((times[1:] < times[:-1]) & (owners[1:] == owners[:-1])).any():
@@ -75,19 +81,20 @@ def _sorted(codes: np.ndarray) -> np.ndarray | slice:
     return slice(None) if order is None else order
 
 
-def _time_ranks(time: Series) -> np.ndarray:
+def time_ranks(time: Series) -> np.ndarray:
+    """Codes that grow with the time, and are equal for ties."""
     coded = code_keys([time])
     distinct = take(time, coded.examples)
-    if time.dtype != nw.Categorical or nw.is_ordered_categorical(time):
+    if time.dtype != nw.Categorical or has_own_order(time):
         _check_sortable(distinct)
         return coded.codes
     # The order of such categories is an accident of how they were read.
-    return _time_ranks(nw.new_series(time.name, python_values(distinct), backend=time.implementation))[coded.codes]
+    return time_ranks(without_categories(distinct))[coded.codes]
 
 
 def absent_rows(series: Series) -> np.ndarray | None:
     """Flags for null and NaN, or None if there is neither."""
-    series = series.fill_nan(None) if series.dtype.is_float() else series
+    series = nan_as_null(unwrapped(series))
     return series.is_null().to_numpy() if series.null_count() else None
 
 

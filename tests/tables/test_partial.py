@@ -80,7 +80,7 @@ def test_types_may_change_between_batches(make):
 
 def test_long_ids_are_not_rounded_into_one(make):
     with pytest.raises(TypeError, match="integers that floats would round"):
-        regress([make({"g": [key], "y": [1]}) for key in (2**60, np.nan, 2**60 + 1)], y="y", x=[], by="g")
+        regress([make({"g": [key], "y": [1]}) for key in (2**60, 0.5, 2**60 + 1)], y="y", x=[], by="g")
 
 
 @pytest.mark.usefixtures("small_pools")

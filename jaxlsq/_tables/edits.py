@@ -1,0 +1,77 @@
+"""Guarding against a caller who writes to the memory that a frame wraps, after handing the frame over.
+
+Copying a large table's numbers would double its memory, so a result keeps their checksums instead.
+"""
+
+import zlib
+from collections.abc import Iterable, Mapping
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from jaxlsq._rows.types import FLOAT64
+from jaxlsq._run.workers import in_parallel
+from jaxlsq._tables.frames import Frame, Name, Series, column
+from jaxlsq._tables.numeric import as_numbers
+
+# A block of 8-byte words that stays in the cache. Its sides are odd, so flipping every sign does not cancel in a sum.
+BLOCK = (127, 511)
+
+
+def with_own_copies(frame: Frame, names: Iterable[Name]) -> Frame:
+    """The frame, with these columns in memory that nobody else can write to."""
+    native, backend = frame.to_native(), frame.implementation
+    if backend.is_polars():  # only numbers can wrap foreign memory, and `clone` would share it
+        numbers = [name for name in names if _holds_numbers(frame.get_column(name))]
+        native = native.with_columns([native[name].gather(np.arange(len(native))) for name in numbers])
+    elif backend.is_pyarrow():
+        for index in map(native.column_names.index, names):
+            if chunks := native.column(index).chunks:
+                copy = backend.to_native_namespace().concat_arrays(chunks)
+                native = native.set_column(index, native.field(index), copy)
+    else:
+        native = native.copy(deep=False)
+        for index in map(native.columns.tolist().index, names):
+            native.isetitem(index, native.iloc[:, index].copy())
+    return nw.from_native(native)
+
+
+def guard(frame: Frame, names: Iterable[Name], read: Mapping[Name, np.ndarray]) -> tuple[Frame, dict[Name, int]]:
+    """A frame to keep, and the checksums of the named columns that it may still share. Some are `read` already."""
+    others = {name: column(frame, name) for name in names if name not in read}
+    numbers = {**read, **{name: as_numbers(series) for name, series in others.items() if _holds_numbers(series)}}
+    if frame.implementation.is_pandas():  # the text and categories of the other libraries cannot be written to
+        frame = with_own_copies(frame, [name for name in others if name not in numbers])
+    return frame, dict(zip(numbers, in_parallel(checksum, list(numbers.values()))))
+
+
+def check_unchanged(frame: Frame, checksums: Mapping[Name, int]) -> None:
+    for name, expected in checksums.items():
+        if checksum(as_numbers(column(frame, name))) != expected:
+            raise ValueError(
+                f"column {name!r} has been changed in place since it was fitted, and a result does not copy the rows; "
+                "call regress again, or give it a copy of the data"
+            )
+
+
+def _holds_numbers(series: Series) -> bool:
+    dtype = series.dtype
+    if dtype in (nw.Int128, nw.UInt128):  # NumPy has no such type to lend its memory in
+        return False
+    return dtype.is_integer() or dtype.is_float() or dtype in (nw.Boolean, nw.Date, nw.Datetime, nw.Duration)
+
+
+def checksum(values: np.ndarray) -> int:
+    """The CRC of each block's row and column sums, which take a quarter of the time of the CRC of all its bytes."""
+    if isinstance(values, np.ma.MaskedArray):
+        return checksum(values.data) ^ checksum(np.flatnonzero(values.mask))
+    if values.itemsize > FLOAT64.itemsize:  # a long double has bytes of padding, which may hold anything
+        values = values.astype(FLOAT64)
+    step, result = BLOCK[0] * BLOCK[1] * 8 // values.itemsize, 0
+    for start in range(0, len(values), step):
+        part = np.ascontiguousarray(values[start : start + step])
+        if len(part) == step:
+            block = part.view(np.uint64).reshape(BLOCK)
+            part = np.concatenate([block.sum(0), block.sum(1)])
+        result = zlib.crc32(part.view(np.uint8).data, result)
+    return result
