@@ -1,20 +1,30 @@
+import functools
 import gc
 import os
+import types
 from pathlib import Path
 
+import chex
 import jax
 import numpy as np
 import pytest
 
+from jaxlsq._reduce.plan import PLANS
+from jaxlsq._run import host
+
 # JAX's caches keep millions of objects alive, which every full collection would visit.
 gc.set_threshold(100_000, 50, 100)
 
-# The tests that need only JAX, NumPy and pytest. They run on JAX's default device.
+# The tests that need only JAX, pytest, chex and mpmath. They run on JAX's default device.
 CORE = ("solve", "run", "merge", "test_fit.py", "test_fit_groups.py", "test_composition.py")
+
+# JAX's caches know nothing of the settings that the fixtures change, so these make them part of every key. They are
+# set globally, since the host's worker threads compile too.
+OPTIMISED, PLAN = jax.make_user_context(), jax.make_user_context()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--core", action="store_true", help="only the tests that need nothing but JAX, as for a GPU")
+    parser.addoption("--core", action="store_true", help="only the tests that need no table library, as for a GPU")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -36,11 +46,57 @@ def float64():
         yield
 
 
+@chex.variants(with_jit=True, without_jit=True)
+def _apply(case, function, **options):
+    return case.variant(function, **options)
+
+
+# chex makes its variants for the methods of a test case, which cannot take pytest's fixtures.
+VARIANTS = {apply.__name__.removeprefix("_apply__"): apply for apply in _apply}
+
+
+@pytest.fixture(params=VARIANTS)
+def variant(request):
+    """Run a test with and without `jit`: `variant(function, static_argnames=...)` is the function to call."""
+    return functools.partial(VARIANTS[request.param], types.SimpleNamespace())
+
+
 @pytest.fixture(autouse=True)
 def compilation(request):
     """Tests of logic skip LLVM's optimisations. Tests of accuracy, marked `optimised`, run the code that users get."""
     quick = request.node.get_closest_marker("optimised") is None
     jax.config.update("jax_disable_most_optimizations", quick)
+    OPTIMISED.set_global(not quick)
+
+
+class Engine:
+    """All that the tests of public functions know of the engine's insides."""
+
+    def __init__(self, monkeypatch):
+        self._monkeypatch = monkeypatch
+        self.host_blocks = []  # the number of rows in each block of NumPy data that has been run
+
+    def use(self, platform=None, block=None):
+        """Run the plan of "cpu", "gpu" or "tpu" on this device, in steps of `block` elements if that is given."""
+        plan, run_block = PLANS[platform or jax.default_backend()], host._run_block
+        if block is not None:
+            plan = plan._replace(block=block, host_block=block, repair_block=block)
+
+        def counted(kernel, data, fits, skip, count, *others):
+            self.host_blocks.append(count.sum())
+            return run_block(kernel, data, fits, skip, count, *others)
+
+        PLAN.set_global(plan)
+        self._monkeypatch.setitem(PLANS, jax.default_backend(), plan)
+        self._monkeypatch.setattr(host, "_run_block", counted)
+        if not plan.serial:
+            self._monkeypatch.setattr(jax.lax, "platform_dependent", lambda *operands, default, **_: default(*operands))
+
+
+@pytest.fixture
+def engine(monkeypatch):
+    yield Engine(monkeypatch)
+    PLAN.set_global(None)
 
 
 @pytest.fixture

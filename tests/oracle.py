@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+import mpmath
 import numpy as np
-import pytest
 
 # The five-point data set that many small tests share: params (1.4, 0.8), SSE 3.6.
 D_X = np.arange(5.0)
@@ -19,7 +19,6 @@ class Exact(NamedTuple):
 
 def exact_fit(X, y, weights=None, ridge=0.0, intercept=True, floor=0.01):
     """The solution of the numbers given, for a design of full rank."""
-    mpmath = pytest.importorskip("mpmath")
     X, y = np.asarray(X), np.asarray(y)
     weights = np.ones(len(y)) if weights is None else np.asarray(weights)
     used = weights != 0

@@ -11,9 +11,9 @@ from jaxlsq import Status, fit, fit_groups
 from tests.oracle import digits, exact_fit
 
 # One compiled function each for the whole suite, so that tests of one shape share a compilation.
-_STATIC = ("intercept", "missing", "multi_target", "compute_dtype")
-jit_fit = jax.jit(fit, static_argnames=_STATIC)
-jit_fit_groups = jax.jit(fit_groups, static_argnames=("num_groups", *_STATIC))
+STATIC = ("intercept", "missing", "multi_target", "compute_dtype")
+jit_fit = jax.jit(fit, static_argnames=STATIC)
+jit_fit_groups = jax.jit(fit_groups, static_argnames=("num_groups", *STATIC))
 
 ROUTES = ("stack", "groups", "jit-stack", "jit-groups")
 
@@ -31,6 +31,16 @@ def solve_by(route, X, y, weights=None, **options):
             function = jit_fit_groups if traced else fit_groups
             result = function(X, y, codes, num_groups=fits, weights=weights, **options)
     return jax.tree.map(np.asarray, result)
+
+
+def in_float64(function):
+    """`function` with NumPy results. x64 is on only if it is jitted, since `jit` would narrow its arguments."""
+
+    def call(*arguments, **options):
+        with jax.enable_x64(isinstance(function, jax.stages.Wrapped)):
+            return jax.tree.map(np.asarray, function(*arguments, **options))
+
+    return call
 
 
 def healthy(rng, *shape, targets=None, dtype=np.float64):

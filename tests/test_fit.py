@@ -1,20 +1,18 @@
 """`fit`: layouts, weights, missing values, ridge and statuses."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxlsq import Status, fit
 from tests.oracle import D_X, D_Y
-from tests.problems import assert_same_fits, healthy, jit_fit, plain_params
+from tests.problems import STATIC, assert_same_fits, healthy, in_float64, jit_fit, plain_params
 
 
-@pytest.fixture(params=["numpy", "jit"])
-def solve(request):
+@pytest.fixture
+def solve(variant):
     """`fit` through the host edge, and traced."""
-    with jax.enable_x64(request.param == "jit"):
-        yield fit if request.param == "numpy" else lambda *a, **k: jax.tree.map(np.asarray, jit_fit(*a, **k))
+    return in_float64(variant(fit, static_argnames=STATIC))
 
 
 def test_five_points(solve):

@@ -7,15 +7,13 @@ import pytest
 
 from jaxlsq import Status, fit, fit_groups
 from tests.oracle import D_X, D_Y
-from tests.problems import assert_same_fits, healthy, jit_fit_groups, plain_params
+from tests.problems import STATIC, assert_same_fits, healthy, in_float64, jit_fit_groups, plain_params
 
 
-@pytest.fixture(params=["numpy", "jit"])
-def solve(request):
+@pytest.fixture
+def solve(variant):
     """`fit_groups` through the host edge, and traced."""
-    with jax.enable_x64(request.param == "jit"):
-        function = fit_groups if request.param == "numpy" else jit_fit_groups
-        yield lambda *arguments, **options: jax.tree.map(np.asarray, function(*arguments, **options))
+    return in_float64(variant(fit_groups, static_argnames=("num_groups", *STATIC)))
 
 
 def test_bad_groups_get_a_status_and_leave_the_others_untouched(solve):
@@ -114,10 +112,12 @@ def test_groups_without_any_rows(solve, rows):
     assert result.status.tolist() == [Status.TOO_FEW_ROWS] * 2
 
 
-def test_more_groups_than_a_block_holds(solve, rng):
-    groups = 60_000
+def test_more_groups_than_a_block_holds(solve, engine, rng):
+    groups, block = 3001, 4096
+    engine.use(block=block)
     slopes, order = rng.normal(size=groups), rng.permutation(5 * groups)
     codes = np.arange(groups).repeat(5)
     X, y = np.tile(D_X, groups), np.outer(slopes, D_Y).ravel()
     result = solve(X[order], y[order], codes[order], num_groups=groups)
+    assert result.params.size > block and max(engine.host_blocks, default=0) < len(y) / 4
     np.testing.assert_allclose(result.params, np.outer(slopes, [1.4, 0.8]), rtol=1e-11)

@@ -112,11 +112,12 @@ def test_a_penalty_of_zero_is_never_chosen_for_more_columns_than_rows(rng):
     assert result.ok.all() and (result.ridge > 0).all()
 
 
-def test_many_blocks_at_once(rng):
+def test_many_blocks_at_once(engine, rng):
     """The host's workers diagonalise at the same time, which must not deadlock XLA's threads."""
+    engine.use()
     X = rng.normal(size=(3000, 100, 8))
     y = X[..., 0] * np.linspace(0, 1, len(X))[:, None] + rng.normal(size=X.shape[:2])
     penalties = [0.1, 30, 1e4]
     expected = [RidgeCV(penalties).fit(X[i], y[i]).alpha_ for i in range(0, len(X), 300)]
     assert ridge_cv(X, y, penalties).ridge[::300].tolist() == expected
-    assert len(set(expected)) > 1
+    assert len(set(expected)) > 1 and max(engine.host_blocks) < y.size / 2

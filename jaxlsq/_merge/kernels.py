@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlsq._merge.packing import Packing, Record
+from jaxlsq._merge.packing import Packing, Record, add_patterns
 from jaxlsq._merge.part import from_sums, merge, shift, solve_part
 from jaxlsq._reduce.layouts import Layout
 from jaxlsq._reduce.plan import Plan
@@ -59,11 +59,24 @@ def _pack_sums(sums: Any, centre: Any, depth: Array, model: Model) -> Array:
 
 
 def merge_bits(packing: Packing, model: Model, a: Array, b: Array) -> Array:
-    def merge_records(a: Record, b: Record) -> Record:
-        return Record(merge(a.part, b.part), jnp.maximum(a.depth, b.depth) + 1, jnp.maximum(a.precision, b.precision))
+    """A long chain of merges would use up float32's digits, so there the sums that grow are added in double words."""
+    in_double_words = model.work == FLOAT32
 
-    records = (packing.decode(bits, np.dtype(model.work)) for bits in (a, b))
-    merged = packing.encode(across_fits(merge_records, model, *packing, *records))
+    def merge_records(a: Record, b: Record) -> Record:
+        depth = jnp.maximum(a.depth, b.depth) + (0 if in_double_words else 1)
+        return Record(merge(a.part, b.part), depth, jnp.maximum(a.precision, b.precision))
+
+    def merge_rows(*rows: Array) -> Array:
+        records = (packing.decode(bits, np.dtype(model.work)) for bits in rows)
+        return packing.encode(across_fits(merge_records, model, *packing, *records))
+
+    if in_double_words:
+        # A merge is linear in the products. Without them it gives just what they gain from the move of the centre.
+        products, weight = packing.slots_of("second", "squares"), packing.slots_of("weight")
+        moved = merge_rows(jnp.where(products, 0, a), jnp.where(products, 0, b))
+        merged = jnp.where(products | weight, add_patterns(a, b, jnp.where(products, moved, 0)), moved)
+    else:
+        merged = merge_rows(a, b)
     return jnp.where(b[:, :1] == 0, a, jnp.where(a[:, :1] == 0, b, merged))
 
 

@@ -1,5 +1,6 @@
 """A part as one row of 64-bit patterns, which keep every digit in a `scan` carry even when x64 is off."""
 
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -8,7 +9,9 @@ import numpy as np
 from jax import lax
 
 from jaxlsq._merge.part import Part
-from jaxlsq._rows.types import FLOAT64, NAN, Array
+from jaxlsq._rows.arrays import known
+from jaxlsq._rows.types import FLOAT32, FLOAT64, NAN, Array
+from jaxlsq._solve import double_word as dw
 
 # What turning a float32 into a float64 adds to its exponent field, and to the length of its fraction.
 _EXTRA_BIAS, _EXTRA_BITS = 1023 - 127, 52 - 23
@@ -60,6 +63,11 @@ class Packing(NamedTuple):
         part = Part(record.part.count.astype(jnp.int64), *map(_to_bits, record.part[1:]))
         return self.join(Record(part, *map(_to_bits, record[1:])))
 
+    def slots_of(self, *names: str) -> np.ndarray:
+        """(size,): whether each slot belongs to one of these fields of the part."""
+        slots = np.arange(self.size)
+        return np.isin(slots, np.concatenate([getattr(self.split(slots).part, name).ravel() for name in names]))
+
     def by_target(self) -> np.ndarray:
         """(k, size of one target's row): the slots that each target needs to stand alone."""
         part, depth, precision = self.split(np.arange(self.size))
@@ -69,6 +77,24 @@ class Packing(NamedTuple):
             columns = (part.centre[own], part.first[own], part.second[:, own], part.squares[target])
             rows.append(np.concatenate([np.ravel(slots) for slots in (*part[:2], *columns, depth, precision)]))
         return np.array(rows, int).reshape(self.k, Packing(self.p, 1).size)
+
+
+def add_patterns(*terms: Array) -> Array:
+    """The sum of float64 patterns to about 48 bits, in float32 arithmetic."""
+
+    def last_bit(high: Array) -> Array:
+        """The signed value of the last bit of a float64 of this size."""
+        return jnp.sign(high) * dw.power_of_two(jnp.abs(high)) * np.float32(2**-52)
+
+    def to_pair(bits: Array) -> dw.Pair:
+        high = _to_floats(bits, FLOAT32)
+        return high, (bits & (2**_EXTRA_BITS - 1)).astype(jnp.int32).astype(FLOAT32) * last_bit(high)
+
+    high, low = dw.exact_sum(*functools.reduce(dw.add, map(to_pair, terms)))
+    steps = known(low / last_bit(high))
+    # Just below a power of two, floats are twice as dense.
+    steps = jnp.where((steps < 0) & (jnp.abs(high) == dw.power_of_two(jnp.abs(high))), 2 * steps, steps)
+    return _to_bits(high) + steps.astype(jnp.int32)
 
 
 def _to_bits(values: Array) -> Array:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxlsq._reduce import short_sums
 from jaxlsq._reduce.ordering import locate_tiles, running_total
 from jaxlsq._reduce.plan import Plan
 from jaxlsq._rows.types import Array, Model, Rows
@@ -43,20 +44,20 @@ class Layout(abc.ABC):
 
 @dataclasses.dataclass
 class Whole(Layout):
-    """Each fit is one tile."""
+    """All the rows of each fit are at hand, as one tile."""
 
     tile: Rows
     samples: list[Rows]
 
     def sum(self, terms: Terms, state: Any, model: Model) -> Any:
-        return terms(self.tile, state, model)
+        return sum_whole(terms, self.tile, state, model)
 
     def sample(self) -> list[Rows]:
         return self.samples
 
     def depth(self) -> Array:
         fits, rows, _ = self.tile.y[0].shape
-        return jnp.full(fits, rows, jnp.int32)
+        return jnp.full(fits, short_sums.depth(rows), jnp.int32)
 
 
 @dataclasses.dataclass
@@ -71,27 +72,36 @@ class Tiled(Layout):
     plan: Plan
 
     def sum(self, terms: Terms, state: Any, model: Model) -> Any:
-        ends = running_total(self._tiles(), self.plan)
+        tiles = self._tiles()
+        ends = running_total(tiles, self.plan)
 
         @jax.jit  # traced once, for its shapes and for the loop
         def part(first: Array) -> Any:
             owner, position = locate_tiles(first + jnp.arange(self.per_step, dtype=jnp.int32), ends, self.length)
             sums = terms(self.fetch(owner, position), jax.tree.map(lambda leaf: leaf[owner], state), model)
-            return add_by_owner(sums, owner, len(ends))
+            if not self.plan.in_pairs:
+                return short_sums.add_in_turn(sums, owner, len(ends))
+            start, stop = (jnp.clip(bound - first, 0, self.per_step) for bound in (ends - tiles, ends))
+            return short_sums.add_in_pairs(sums, owner, start, stop)
 
-        def step(carry: tuple[Array, Any]) -> tuple[Array, Any]:
-            first, total = carry
-            return first + self.per_step, jax.tree.map(jnp.add, total, part(first))
+        def step(carry: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:
+            first, total, lost = carry
+            if lost is None:
+                return first + self.per_step, jax.tree.map(jnp.add, total, part(first)), None
+            return first + self.per_step, *short_sums.add_compensated(total, lost, part(first))
 
         zeros = jax.tree.map(jnp.zeros_like, part.eval_shape(jnp.int32(0)))
-        return lax.while_loop(lambda carry: carry[0] < ends[-1], step, (jnp.int32(0), zeros))[1]
+        start = jnp.int32(0), zeros, zeros if self.plan.in_pairs else None
+        return lax.while_loop(lambda carry: carry[0] < ends[-1], step, start)[1]
 
     def sample(self) -> list[Rows]:
         return self.samples
 
     def depth(self) -> Array:
-        tiles = self._tiles()
-        return jnp.minimum(self.count, self.length) + jnp.minimum(tiles, self.per_step) + tiles // self.per_step
+        tiles, in_tile = self._tiles(), jnp.minimum(self.count, self.length)
+        if self.plan.in_pairs:  # a tree within each step, and the rounding of two additions for all the steps
+            return in_tile + (32 - lax.clz(tiles)) + 2
+        return in_tile + jnp.minimum(tiles, self.per_step) + tiles // self.per_step
 
     def _tiles(self) -> Array:
         return (self.count + (self.length - 1)) // self.length
@@ -115,6 +125,14 @@ class Sharded(Layout):
         return lax.pmax(self.local.depth(), tuple(dict(self.axes))) + sum(size for _, size in self.axes)
 
 
-def add_by_owner(sums: Any, owner: Array, fits: int) -> Any:
-    """Add up the sums of tiles, whose owners are in order, into their fits."""
-    return jax.tree.map(lambda leaf: jax.ops.segment_sum(leaf, owner, fits, indices_are_sorted=True), sums)
+def sum_whole(terms: Terms, tile: Rows, state: Any, model: Model) -> Any:
+    """`terms` of fits that are one tile each, however long."""
+    fits, rows, _ = tile.y[0].shape
+    if rows > short_sums.LONGEST_CHAIN and tile.present is None:  # so that padding is marked as absent
+        tile = tile._replace(present=jnp.ones_like(tile.y[0][..., 0], bool))
+
+    def of_pieces(pieces: Rows) -> Any:
+        each = len(pieces.y[0]) // fits
+        return terms(pieces, state if each == 1 else jax.tree.map(lambda leaf: leaf.repeat(each, 0), state), model)
+
+    return short_sums.over_rows(of_pieces, tile)

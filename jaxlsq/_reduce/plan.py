@@ -16,6 +16,7 @@ TILE_OVERHEAD = 25
 class Plan(NamedTuple):
     serial: bool  # a CPU: cache-sized steps pay, and scalar loops compile to native code
     block: int  # elements read per step
+    host_block: int  # elements per block from the host; each costs a dispatch, and on an accelerator a transfer
     repair_block: int  # elements repaired per step; repair holds about ten temporaries of this size
     work: np.dtype  # the default working precision
     row_axes: tuple[tuple[str, int], ...] = ()  # the names and sizes of the mesh axes that split the rows
@@ -25,15 +26,22 @@ class Plan(NamedTuple):
         """`model` with what depends on the platform filled in."""
         return model._replace(work=self.work if model.work is None else model.work, serial=self.serial)
 
+    @property
+    def in_pairs(self) -> bool:
+        """Whether tiles are added as a tree. In turn is quicker, but suits only float64 and a CPU's short steps."""
+        return self.work == FLOAT32 or not self.serial
 
-CPU = Plan(serial=True, block=1 << 19, repair_block=1 << 16, work=FLOAT64)
+
+CPU = Plan(serial=True, block=1 << 19, host_block=1 << 20, repair_block=1 << 16, work=FLOAT64)
 # Steps of half a gigabyte or more fill a GPU, and bound the scratch.
-GPU = Plan(serial=False, block=1 << 27, repair_block=1 << 21, work=FLOAT64)
+GPU = Plan(serial=False, block=1 << 27, host_block=1 << 24, repair_block=1 << 21, work=FLOAT64)
 TPU = GPU._replace(work=FLOAT32)
+# Every choice of a plan reads this when it is made, so a test can run any plan on any platform.
+PLANS = {"cpu": CPU, "gpu": GPU, "tpu": TPU}
 
 
 def plan_for(platform: str) -> Plan:
-    return {"cpu": CPU, "tpu": TPU}.get(platform, GPU)
+    return PLANS.get(platform, PLANS["gpu"])
 
 
 def longest_tile(width: int) -> int:

@@ -55,10 +55,9 @@ def batch_shape(rows: Rows, *others: Array | None) -> tuple[int, ...]:
 
 def open_source(plan: Plan, model: Model, rows: Rows, codes: Array | None, batch: tuple[int, ...]) -> Source:
     n, p = rows.X[0].shape[-2:]
-    width = p + rows.y[0].shape[-1]
+    width, plan = p + rows.y[0].shape[-1], plan._replace(work=model.work)
     if codes is None or model.num_groups is None:
-        # Accelerators reduce in a tree, so they need no tiles to keep the error down.
-        length = even_part(n, longest_tile(width)) if plan.serial else n
+        length = even_part(n, longest_tile(width))
         return Source(rows, None, batch, length, length == n, plan)
     length = min(n, group_tile(n, model.num_groups, width))
     return Source(rows, find_segments(plan, model.num_groups, codes), batch, length, length == n, plan)

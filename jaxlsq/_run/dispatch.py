@@ -24,8 +24,6 @@ from jaxlsq._solve.dual import solve_dual
 from jaxlsq._solve.passes import OWN_ROWS, SHARED_ROWS, Passes, suits_own_rows
 from jaxlsq._solve.solution import Solution, Status
 
-# Elements per block from the host. Each costs a dispatch, and on an accelerator a transfer.
-CPU_BLOCK, TRANSFER = 1 << 20, 1 << 24
 # Repair holds many temporaries, so its blocks are smaller by this factor. Smaller still, dispatch would dominate.
 REPAIR_SHARE = 4
 # The buffers of the host edge are kept, so a fit of more elements that must be read whole does not go through them.
@@ -128,7 +126,7 @@ def _call(function: Callable[..., Any], problem: Problem) -> Any:
 
 def host_plan() -> Plan:
     plan = default_plan()
-    return plan._replace(block=CPU_BLOCK if plan.serial else TRANSFER)
+    return plan._replace(block=plan.host_block)
 
 
 def _host_model(problem: Problem, plan: Plan) -> Model:

@@ -48,7 +48,7 @@ def apply(
     kernel: Kernel, data: HostRows, fits: np.ndarray, targets: slice | np.ndarray, state: Any, plan: Plan, block: int
 ) -> Any:
     """Run `kernel` on `fits`, in ascending order, for a range of targets or one each. `state` is per fit."""
-    count = data.count(fits)
+    count, plan = data.count(fits), plan._replace(work=data.model.work)
     shape = _shape(count, data.p, targets.stop - targets.start if isinstance(targets, slice) else 1, plan, block)
     results: list[Any] = []
 
@@ -164,7 +164,7 @@ class Streamed(Layout):
             leaves, tree = _run_block(_Sum(terms), self.data, self.fit, skip, count, self.targets, state, self.shape)
             return jax.tree.unflatten(tree, leaves)
 
-        return functools.reduce(_add, in_parallel(part, range(0, self._rows, self.shape.rows)))
+        return _add_in_pairs(in_parallel(part, range(0, self._rows, self.shape.rows)))
 
     def sample(self) -> list[Rows]:
         def row(position: int) -> Rows:
@@ -177,13 +177,24 @@ class Streamed(Layout):
         return [row(position) for position in (0, self._rows // 2, self._rows - 1)]
 
     def depth(self) -> Array:
-        blocks = math.ceil(self._rows / self.shape.rows)
-        return np.array([self.shape.length + self.shape.rows // self.shape.length + blocks], np.int32)
+        blocks, tiles = math.ceil(self._rows / self.shape.rows), math.ceil(self.shape.rows / self.shape.length)
+        over_tiles = tiles.bit_length() if self.shape.plan.in_pairs else tiles
+        return np.array([self.shape.length + over_tiles + blocks.bit_length()], np.int32)
 
     def repeat(self, unfinished: Callable[[Any], Array], step: Callable[[Any], Any], state: Any) -> Any:
         while unfinished(state):
             state = step(state)
         return state
+
+
+def _add_in_pairs(parts: Iterator[Any]) -> Any:
+    """The sum as a tree, holding one partial sum for each binary digit of the number of parts so far."""
+    partial: list[Any] = []
+    for count, part in enumerate(parts, 1):
+        while count % 2 == 0:
+            part, count = _add(partial.pop(), part), count // 2
+        partial.append(part)
+    return functools.reduce(_add, reversed(partial))
 
 
 def _add(a: Any, b: Any) -> Any:

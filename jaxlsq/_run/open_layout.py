@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxlsq._reduce.layouts import Terms, add_by_owner
+from jaxlsq._reduce.layouts import Terms, sum_whole
 from jaxlsq._reduce.ordering import find_segments, locate_tiles, running_total
 from jaxlsq._reduce.plan import Plan, group_tile
-from jaxlsq._rows.types import Array, Model, Rows
+from jaxlsq._reduce.short_sums import add_in_runs
+from jaxlsq._rows.types import FLOAT32, Array, Model, Rows
 from jaxlsq._run.devices import map_batch
 from jaxlsq._run.sealed import sealed
 
@@ -45,9 +46,11 @@ class Open(NamedTuple):
 
     def reduce(self, sums: Any) -> Any:
         """From (tiles, ...) to (fits, ...)."""
-        return sums if self.table is None else add_by_owner(sums, self.table.owner, self.fits)
+        return sums if self.table is None else add_in_runs(sums, self.table.owner, self.fits)
 
     def sum(self, terms: Terms, rows: Rows, state: Any, model: Model) -> Any:
+        if self.table is None and FLOAT32 in (model.result, model.work):  # float64 has digits to spare for a long chain
+            return sum_whole(terms, self.tile_rows(rows), state, model)
         return self.reduce(terms(self.tile_rows(rows), self.spread(state), model))
 
 

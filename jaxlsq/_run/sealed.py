@@ -151,12 +151,16 @@ def _lower(plan: Plan, context: Any, *operands: Any, call: Call) -> Any:
         return lower(context.replace(avals_in=plain[0], avals_out=plain[1]), *operands)
 
 
+def _lower_for(platform: str, context: Any, *operands: Any, call: Call) -> Any:
+    return _lower(plan_for(platform), context, *operands, call=call)
+
+
 sealed_p = Primitive("jaxlsq")
 sealed_p.multiple_results = True
 sealed_p.def_impl(_impl)
 sealed_p.def_abstract_eval(_abstract_eval)
 ad.primitive_jvps[sealed_p] = _jvp
 batching.primitive_batchers[sealed_p] = _batch
-mlir.register_lowering(sealed_p, functools.partial(_lower, plan_for("gpu")))
+mlir.register_lowering(sealed_p, functools.partial(_lower_for, "gpu"))
 for _platform in ("cpu", "tpu"):
-    mlir.register_lowering(sealed_p, functools.partial(_lower, plan_for(_platform)), platform=_platform)
+    mlir.register_lowering(sealed_p, functools.partial(_lower_for, _platform), platform=_platform)

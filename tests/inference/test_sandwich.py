@@ -74,10 +74,14 @@ def test_targets_with_their_own_rows(rng, kind, grouped):
         assert_allclose(result.pvalues[i, k], expected.pvalues, rtol=1e-9)
 
 
-@pytest.mark.parametrize(("n", "p", "k"), [(200_000, 2, 1), (60, 9, 2000)], ids=["long", "many targets"])
-def test_more_than_a_block(rng, n, p, k):
+@pytest.mark.parametrize(("n", "p", "k"), [(10_000, 2, 1), (60, 9, 50)], ids=["long", "many targets"])
+def test_more_than_a_block(engine, rng, n, p, k):
+    engine.use(block=4096)
     X, y, _ = noisy(rng, n, p, targets=k)
+    fit(X, y, intercept=False)
+    plain = len(engine.host_blocks)
     stderr = fit(X, y, cov="HC3", intercept=False).stderr
+    assert len(engine.host_blocks) - 2 * plain > 4  # the blocks that the covariance read
     for target in {0, k - 1}:
         assert_allclose(stderr[target], reference(X, y[:, target], kind="HC3", intercept=False).bse, rtol=1e-9)
 

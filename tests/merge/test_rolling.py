@@ -45,7 +45,6 @@ def test_series_shorter_than_the_window():
 
 def test_every_window_has_statistics():
     fit = fit_rolling(D_X, D_Y, 5)
-    pytest.importorskip("scipy")
     found = [fit.r2[-1], fit.adj_r2[-1], fit.sse[-1], *fit.stderr[-1], fit.pvalues[-1, 1], fit.df_resid[-1]]
     np.testing.assert_allclose(found, [0.64, 0.52, 3.6, 0.848528, 0.346410, 0.104088, 3], atol=1e-6)
     assert np.isnan(fit.stderr[:-1]).all()

@@ -17,11 +17,12 @@ def assert_same(found, expected, rtol):
         np.testing.assert_allclose(getattr(found, name), getattr(expected, name), rtol=rtol, err_msg=name)
 
 
-def test_many_blocks_under_jit(rng, float64):
-    x, y = timestamps(rng, 2, 170_001)
+def test_many_blocks_under_jit(engine, rng, float64):
+    engine.use(block=1 << 13)
+    x, y = timestamps(rng, 2, 17_001)
     found = jax.jit(lambda x, y: fit_rolling(x, y, 290))(x[..., None], y)
     assert_same(found, fit_rolling(x[..., None], y, 290), 1e-7)
-    assert digits(found.params[1, -1], exact_window(x[1], y[1], 170_000, 290)) > 11
+    assert digits(found.params[1, -1], exact_window(x[1], y[1], 17_000, 290)) > 11
 
 
 def test_vmap_and_traced_groups_keep_six_digits_of_years_with_x64_off(rng):

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from jaxlsq import Status, fit, fit_groups
-from jaxlsq._reduce.plan import CPU
 from tests.oracle import digits, exact_fit
 from tests.problems import assert_same_fits, compilations, healthy, plain_params
+
+BLOCK = 4096  # elements, for the tests that need many blocks
 
 
 def read_only(array, folder):
@@ -104,14 +105,16 @@ def test_nearby_sizes_compile_nothing(rng):
 
 
 @pytest.mark.parametrize("filtered", [False, True])
-def test_fits_longer_than_a_block_are_solved_and_repaired(filtered, rng):
+def test_fits_longer_than_a_block_are_solved_and_repaired(filtered, engine, rng):
+    engine.use(block=BLOCK)
     X, y = healthy(rng, 3, 100, 3)
     X[1, :, 2] = X[1, :, 0] + 1e-8 * X[1, :, 2]
     X[2, :, 2] = X[2, :, 0]
     weights = rng.random(100) * (np.arange(100) % 50 > 0) if filtered else None
-    repeats = CPU.block // 150
+    repeats = 50
     long_weights = np.tile(weights, repeats) if filtered else None
     result = fit(np.tile(X, (1, repeats, 1)), np.tile(y, repeats), weights=long_weights)
+    assert max(engine.host_blocks) < 100 * repeats / 4
     assert result.status.tolist() == [Status.OK, Status.OK, Status.RANK_DEFICIENT]
     for member, p in enumerate([3, 3, 2]):
         exact = exact_fit(X[member, :, :p], y[member], weights)
@@ -119,10 +122,12 @@ def test_fits_longer_than_a_block_are_solved_and_repaired(filtered, rng):
         np.testing.assert_allclose(result.sse[member], repeats * exact.sse, rtol=1e-10)
 
 
-def test_a_shuffled_group_longer_than_a_block_beside_short_ones(rng):
-    codes = rng.permutation(np.repeat(np.arange(5), [10, 0, CPU.block // 2, 20, 30]))
+def test_a_shuffled_group_longer_than_a_block_beside_short_ones(engine, rng):
+    engine.use(block=BLOCK)
+    codes = rng.permutation(np.repeat(np.arange(5), [10, 0, 5000, 20, 30]))
     X, y = healthy(rng, len(codes), 3)
     result = fit_groups(X, y, codes)
+    assert max(engine.host_blocks) < 5000 / 4
     assert result.status[1] == Status.TOO_FEW_ROWS
     for group in (0, 2, 3, 4):
         np.testing.assert_allclose(result.params[group], plain_params(X[codes == group], y[codes == group]))

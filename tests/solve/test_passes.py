@@ -64,10 +64,12 @@ def test_groups_with_weights_and_a_penalty(solve, rng, float64):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_design_longer_than_a_block(rng):
-    X, y = healthy(rng, 40_000, 1, targets=K)
+def test_a_design_longer_than_a_block(engine, rng):
+    engine.use(block=1 << 15)
+    X, y = healthy(rng, 4000, 1, targets=K)
     y[rng.random(y.shape) < 0.2], y[:, 1] = np.nan, np.nan
     result = fit(X, y, missing="drop")
+    assert engine.host_blocks[0] < len(X) / 2
     assert result.status[1] == Status.TOO_FEW_ROWS
     rows = ~np.isnan(y[:, 0])
     np.testing.assert_allclose(result.params[0], plain_params(X[rows], y[rows, 0]), rtol=1e-10)
