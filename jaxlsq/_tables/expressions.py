@@ -4,28 +4,18 @@ It is interpreted, never passed to `eval`, so it reaches only the frame's column
 """
 
 import ast
-import dataclasses
 import operator
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from formulaic.transforms import TRANSFORMS
 
-from jaxlsq._tables.frames import Frame, column, suggestion
-from jaxlsq._tables.keys import comparable
-from jaxlsq._tables.numeric import as_floats, is_missing
+from jaxlsq._tables.frames import suggestion
 
-
-class Categories(NamedTuple):
-    """The value of `C(...)`."""
-
-    data: Any
-    contrasts: Any = None
-    levels: Any = None
-
-
+# Operations within operations. Each level takes three of Python's 1,000 frames, here and in formulaic.
+MAX_DEPTH = 200
 # These learn something, such as a mean or knots, from the whole table.
 STATEFUL = ("center", "scale", "standardize", "poly", "bs", "cr", "cs", "cc")
 CONTRASTS: dict[str, Any] = {
@@ -33,11 +23,18 @@ CONTRASTS: dict[str, Any] = {
     **{f"contr.{name}": value for name, value in vars(TRANSFORMS["contr"]).items() if not name.startswith("_")},
 }
 FUNCTIONS: dict[str, Any] = {
-    **{name: TRANSFORMS[name] for name in ("I", "log", "log2", "log10", "exp", "exp2", *STATEFUL)},
+    **{name: TRANSFORMS[name] for name in ("I", "log", "log2", "log10", "exp", "exp2", "C", *STATEFUL)},
     **{f"np.{name}": f for name, f in vars(np).items() if isinstance(f, np.ufunc) and f.nout == 1 and not f.signature},
-    **{f"np.{name}": getattr(np, name) for name in ("where", "clip", "round")},
+    **{f"np.{name}": getattr(np, name) for name in ("where", "clip", "round", "nan_to_num")},
     **CONTRASTS,
-    "C": Categories,
+}
+# Of C, and the NumPy functions that are not ufuncs: the least and most arguments by position, and those by name.
+ARGUMENTS: dict[str, tuple[int, int, Any]] = {
+    "C": (1, 3, ("contrasts", "levels")),
+    "np.where": (3, 3, ()),
+    "np.clip": (1, 3, ("a_min", "a_max", "min", "max")),
+    "np.round": (1, 2, ("decimals",)),
+    "np.nan_to_num": (1, 1, ("nan", "posinf", "neginf")),
 }
 CONSTANTS = {"np.pi": np.pi, "np.e": np.e, "np.nan": np.nan}
 OPERATORS: dict[type, Any] = {
@@ -55,10 +52,22 @@ ADVICE = {
 
 def parse(code: str) -> ast.expr:
     """The syntax tree, in which a name in backticks is `Q("name")`."""
+    too_deep = ValueError(
+        f"the formula's {code:.40}… nests more than {MAX_DEPTH} operations; add its value to the frame as a column"
+    )
     try:
         tree = ast.parse(replace_quoted(code, lambda name: f"Q({name!r})").strip(), mode="eval")
     except SyntaxError as error:
-        raise ValueError(f"cannot read {code!r} in the formula: {error.msg}") from None
+        raise ValueError(f"cannot read {code!r:.200} in the formula: {error.msg}") from None
+    except (RecursionError, MemoryError):  # how Python's parser reports depth
+        raise too_deep from None
+    level: list[ast.AST] = [tree.body]
+    for _ in range(MAX_DEPTH + 2):
+        level = [child for node in level for child in ast.iter_child_nodes(node)]
+        if not level:
+            break
+    else:
+        raise too_deep
     for node in ast.walk(tree):  # in C(s, Sum) the name is a contrast's; anywhere else it is a column's
         if isinstance(node, ast.Call) and ast.unparse(node.func) == "C":
             node.args[1:] = map(_called, node.args[1:])
@@ -92,7 +101,7 @@ def columns_read(node: ast.expr) -> Iterator[str]:
         return
     children: list[Any]
     match node:
-        case ast.Constant():
+        case ast.Constant(value=value) if not isinstance(value, complex):
             children = []
         case ast.Attribute() if ast.unparse(node) in CONSTANTS:
             children = []
@@ -109,6 +118,7 @@ def columns_read(node: ast.expr) -> Iterator[str]:
                 near = f"np.{name}" if f"np.{name}" in FUNCTIONS else name
                 advice = ADVICE.get(name) or suggestion(near, list(FUNCTIONS))
                 raise ValueError(f"a formula cannot call {name}; {advice}")
+            _check_arguments(name, len(args), keywords)
             children = [*args, *(keyword.value for keyword in keywords)]
         case _:
             raise ValueError(
@@ -119,78 +129,21 @@ def columns_read(node: ast.expr) -> Iterator[str]:
         yield from columns_read(child)
 
 
-def needs_own_pass(what: str, remedy: str) -> ValueError:
-    return ValueError(f"{what} depends on the whole table, which a stream or a Dask frame reads only once; {remedy}")
+def _check_arguments(name: str, positional: int, keywords: list[ast.keyword]) -> None:
+    """NumPy would take one more argument as the place for the result, and ignore its values."""
+    function = FUNCTIONS.get(name)
+    if isinstance(function, np.ufunc):
+        least, most, named = function.nin, function.nin, ()
+    elif name in ARGUMENTS:
+        least, most, named = ARGUMENTS[name]
+    else:
+        return
+    if not least <= positional <= most:
+        raise ValueError(f"{name} takes {most} argument{'s' * (most > 1)} in a formula, but was given {positional}")
+    if odd := [keyword.arg for keyword in keywords if keyword.arg not in named]:
+        raise ValueError(f"{name} does not take {odd[0]}= in a formula; leave it out")
 
 
-@dataclasses.dataclass
-class Evaluation:
-    """Evaluates checked expressions on one frame, and notes the rows in which they met a missing value."""
-
-    frame: Frame
-    numbers: Callable[[Frame, str], np.ndarray]
-    state: dict[str, dict[str, Any]]  # what each stateful call has learnt
-    whole_table: bool
-    void: np.ndarray
-
-    def value(self, node: ast.expr) -> Any:
-        if (name := column_name(node)) is not None:
-            # Floats, since integer arithmetic wraps around; a copy, since a ufunc can be told to write to it.
-            values = as_floats(self.numbers(self.frame, name)).copy()
-            self.void |= is_missing(values)
-            return values
-        match node:
-            case ast.Constant(value=constant):
-                return constant
-            case ast.List(elts=items) | ast.Tuple(elts=items):
-                return [self.value(item) for item in items]
-            case ast.Dict(keys=keys, values=items):
-                return {self.value(key): self.value(item) for key, item in zip(keys, items) if key}
-            case ast.UnaryOp(op=op, operand=operand):
-                return OPERATORS[type(op)](self.value(operand))
-            case ast.BinOp(left, op, right):
-                return OPERATORS[type(op)](*(_counted(self.value(side)) for side in (left, right)))
-            case ast.Compare(left, [op], [right]):
-                textual = any(
-                    isinstance(part, ast.Constant) and isinstance(part.value, str)
-                    for side in (left, right)
-                    if column_name(side) is None
-                    for part in getattr(side, "elts", [side])
-                )
-                return OPERATORS[type(op)](*map(self._text if textual else self.value, (left, right)))
-            case ast.Call():
-                return self._call(node)
-        return CONSTANTS[ast.unparse(node)]
-
-    def _text(self, node: ast.expr) -> Any:
-        if (name := column_name(node)) is None:
-            return self.value(node)
-        values = comparable(column(self.frame, name))
-        if not all(isinstance(value, str | None) for value in values):
-            raise TypeError(f"column {name!r} is compared with text but holds none; add the comparison as a column")
-        self.void |= np.array([value is None for value in values], bool)
-        return np.array([value or "" for value in values], object)
-
-    def _call(self, node: ast.Call) -> Any:
-        name, function = ast.unparse(node.func), FUNCTIONS[ast.unparse(node.func)]
-        options = {str(keyword.arg): self.value(keyword.value) for keyword in node.keywords}
-        if name == "C" and node.args and (source := column_name(node.args[0])) is not None:
-            return Categories(column(self.frame, source), *map(self.value, node.args[1:]), **options)
-        arguments = [self.value(argument) for argument in node.args]
-        if name not in STATEFUL or options.get("raw"):
-            return function(*arguments, **options)
-        if not self.whole_table:
-            raise needs_own_pass(ast.unparse(node), "add it as a column, or use poly(x, degree, raw=True)")
-        values, *rest = arguments
-        finite = values[np.isfinite(values)]
-        if not len(finite):
-            finite = np.arange(2.0)  # every row is void, but the term still needs its columns
-        if (key := ast.unparse(node)) not in self.state:  # one NaN would spoil what is learnt
-            function(finite, *rest, **options, _state=self.state.setdefault(key, {}))
-        self.void |= np.isnan(values)
-        return function(np.where(np.isnan(values), finite[0], values), *rest, **options, _state=self.state[key])
-
-
-def _counted(value: Any) -> Any:
-    """True + True is 2, where NumPy would say True."""
-    return value.astype(float) if getattr(value, "dtype", None) == np.dtype(bool) else value
+def calls(node: ast.expr) -> set[str]:
+    """The functions that an expression calls."""
+    return {ast.unparse(part.func) for part in ast.walk(node) if isinstance(part, ast.Call)}

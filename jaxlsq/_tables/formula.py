@@ -1,8 +1,7 @@
-"""Formulas. formulaic parses them, and codes factors and interactions from values that are evaluated here."""
+"""Formulas. formulaic codes factors and interactions, from values that are evaluated here."""
 
 import ast
 import dataclasses
-import keyword
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,27 +10,26 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 try:
+    import formulaic.parser.types as formulaic_types
     import pandas as pd
-    from formulaic import Formula, SimpleFormula
-    from formulaic.errors import FormulaicError
-    from formulaic.parser import DefaultFormulaParser
-    from formulaic.parser.algos.tokenize import tokenize
-    from formulaic.parser.types import Factor, Term, Token
+    from formulaic import SimpleFormula
     from formulaic.transforms import C
     from formulaic.utils.cast import as_columns
 except ImportError as error:
     raise ImportError("formulas need formulaic: pip install 'jaxlsq[formula]', or name the columns in x=") from error
 
-from jaxlsq._rows.problem import MAX_COLUMNS
-from jaxlsq._tables import expressions
-from jaxlsq._tables.design import INTERCEPT, Predictors, Variables
-from jaxlsq._tables.expressions import Categories, Evaluation
-from jaxlsq._tables.frames import Frame, Name, Series, column
+from jaxlsq._tables import expressions, terms
+from jaxlsq._tables.design import Predictors, Variables
+from jaxlsq._tables.evaluation import Categories, Evaluation, missing_in
+from jaxlsq._tables.frames import Frame, Name, Series, column, select
 from jaxlsq._tables.keys import Instant, KeyIndex, code_keys, comparable, distinct_keys
-from jaxlsq._tables.numeric import as_floats, python_values
+from jaxlsq._tables.numeric import as_floats, is_missing, python_values
+from jaxlsq._tables.sample import absent_rows
+from jaxlsq._tables.terms import Factor, factors_of, term_text
+from jaxlsq._tables.transforms import Transform, check_size
 
-# A formula's design is dense, and this many cells take 8 GB.
-MAX_CELLS = 2**30
+# Factors with levels in one term. formulaic's time to code them grows fourfold with each.
+MAX_CROSSED = 8
 
 
 class FormulaVariables(Variables):
@@ -40,23 +38,21 @@ class FormulaVariables(Variables):
     def __init__(
         self, text: str, available: Sequence[Name], intercept: bool, whole_table: bool, reserved: Sequence[Name] = ()
     ) -> None:
-        self._left, self._right = _parse(text, available, intercept)
-        responses = [str(term.factors[0].expr) for term in self._left]
-        super().__init__(responses, [], any(term.degree == 0 for term in self._right), len(responses) > 1)
+        """`available` are the columns that a dot may stand for, and `reserved` the frame's others, such as keys."""
+        self._left, self._right = terms.parse(text, available, reserved, intercept)
+        responses = [term[0].label for term in self._left]
+        super().__init__(responses, [], terms.ONE in self._right, len(responses) > 1)
         self._whole_table, self._learnt = whole_table, False
-        self._state: dict[str, dict[str, Any]] = {}
-        self._levels: dict[str, tuple[list[Any], KeyIndex]] = {}
+        self._state: dict[str, dict[str, Any]] = {}  # what each call of a transform has learnt
+        self._levels: dict[str, tuple[list[Any], list[Any]]] = {}  # each factor's levels: to show, and to match
 
     def as_plain(self) -> dict[str, Any]:
         """All that has been read and learnt, as built-in values and NumPy arrays."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        left, right = (
-            [[(factor.expr, factor.eval_method.value) for factor in term.factors] for term in side]
-            for side in (self._left, self._right)
-        )
+        left, right = ([list(map(tuple, term)) for term in side] for side in (self._left, self._right))
         levels = {
-            label: {"names": names, "keys": [k._asdict() if isinstance(k, Instant) else k for k in index._keys[0]]}
-            for label, (names, index) in self._levels.items()
+            label: {"names": names, "keys": [key._asdict() if isinstance(key, Instant) else key for key in keys]}
+            for label, (names, keys) in self._levels.items()
         }
         learnt = {"whole_table": self._whole_table, "state": self._state, "levels": levels}
         return fields | {"left": left, "right": right} | learnt
@@ -66,164 +62,214 @@ class FormulaVariables(Variables):
         self = cls.__new__(cls)
         Variables.__init__(self, **{field.name: plain[field.name] for field in dataclasses.fields(cls)})
         self._left, self._right = (
-            [Term(Factor(label, eval_method=method) for label, method in term) for term in plain[side]]
-            for side in ("left", "right")
+            [tuple(Factor(*factor) for factor in term) for term in plain[side]] for side in ("left", "right")
         )
-        self._whole_table, self._state, self._learnt, self._levels = plain["whole_table"], plain["state"], True, {}
-        for label, levels in plain["levels"].items():
-            keys = [Instant(**key) if isinstance(key, dict) else key for key in levels["keys"]]
-            self._levels[label] = levels["names"], KeyIndex([label], [keys])
+        self._whole_table, self._state, self._learnt = plain["whole_table"], plain["state"], True
+        self._levels = {
+            label: (levels["names"], [Instant(**key) if isinstance(key, dict) else key for key in levels["keys"]])
+            for label, levels in plain["levels"].items()
+        }
         return self
 
     @property
     def columns(self) -> list[Name]:
-        factors = _factors([*self._left, *self._right])
-        return [name for factor in factors for name in expressions.columns_read(_tree(factor))]
+        return terms.columns_of([*self._left, *self._right])
+
+    def learn(self, frame: Frame, weights: np.ndarray | None, excluded: np.ndarray | None) -> None:
+        """Take the levels and the transforms from the rows that will be fitted, as if no others existed."""
+        if self._learnt:
+            return
+        names = {factor: _column_name(factor) for factor in factors_of(self._right)}
+        categorical = [factor for factor, name in names.items() if name is not None and _is_factor(column(frame, name))]
+        learners = [factor for factor in factors_of([*self._left, *self._right]) if _may_learn(factor.tree)]
+        if categorical or learners:
+            absent = self._incomplete(frame, categorical)
+            absent |= False if weights is None else weights == 0
+            absent |= False if excluded is None else excluded
+            if absent.any() and not absent.all():
+                frame = select(frame, self.columns)[np.flatnonzero(~absent)]
+            for factor in [*categorical, *learners]:
+                if isinstance(value := self._evaluate(factor, frame), Categories):
+                    self._learn_levels(factor.label, value)
+        self._learnt = True
+
+    def _incomplete(self, frame: Frame, categorical: list[Factor]) -> np.ndarray:
+        """The rows that lack a predictor, or every response. Raises early for a design that would be too large."""
+        found, widths = np.ones(len(frame), bool), {}
+        for term in self._left:
+            found &= is_missing(self._target(term[0], frame, outline=True))
+        for factor in factors_of(self._right):
+            if factor not in categorical and (name := _column_name(factor)) is not None:
+                found |= is_missing(self.numbers(frame, name))
+            elif not isinstance(value := self._evaluate(factor, frame, outline=True), Categories):
+                found |= missing_in(value)
+                widths[factor.label] = _width(value)
+            elif value.levels is not None:
+                self._learn_levels(factor.label, value)
+                found |= self._codes(factor.label, value) < 0
+            elif not isinstance(value.data, nw.Series):
+                found |= missing_in(value.data)
+            elif (absent := absent_rows(value.data)) is not None:
+                found |= absent
+        self._check_size(widths, len(frame))
+        return found
+
+    def _learn_levels(self, label: str, factor: Categories) -> None:
+        if factor.levels is not None:
+            levels = _series(factor.levels)
+        elif self._whole_table:
+            series = factor.data
+            series = series if isinstance(series, nw.Series) else _series(np.ma.asarray(series).compressed())
+            levels = distinct_keys([series], code_keys([series]))[0].drop_nulls()
+        else:
+            raise _needs_own_pass(f"the set of levels of {label}", "list them: C(name, levels=[...])")
+        check_size(f"the term {label}", len(levels), len(levels), len(factor.data))
+        names, keys = python_values(levels), comparable(levels)
+        if len(set(names)) < len(set(keys)):  # Python's times stop at microseconds
+            names = [f"{name} +{key[-1] % 1000 if isinstance(key, tuple) else 0}ns" for name, key in zip(names, keys)]
+        self._levels[label] = names, keys
 
     def targets(self, frame: Frame) -> list[np.ndarray]:
-        return [self._target(term.factors[0], frame) for term in self._left]
+        return [self._target(term[0], frame) for term in self._left]
 
-    def _target(self, factor: Factor, frame: Frame) -> np.ndarray:
-        if (name := expressions.column_name(_tree(factor))) is not None:
+    def _target(self, factor: Factor, frame: Frame, outline: bool = False) -> np.ndarray:
+        if (name := _column_name(factor)) is not None:
             return self.numbers(frame, name)
-        evaluation = self._evaluation(frame)
-        values = _evaluate(factor, evaluation)
+        values = self._evaluate(factor, frame, outline)
         if getattr(values, "shape", None) != (len(frame),):
-            raise ValueError(f"the response {factor.expr} must be one column of numbers")
-        return np.where(evaluation.void, np.nan, values)
+            raise ValueError(f"the response {factor.label} must be one column of numbers")
+        return values
 
     def predictors(self, frame: Frame) -> Predictors:
-        evaluation, exact, values = self._evaluation(frame), {}, {}
-        for factor in _factors(self._right):
-            if (name := expressions.column_name(_tree(factor))) is None:
-                values[factor.expr] = _evaluate(factor, evaluation)
-            elif factor.expr in self._levels or (not self._learnt and _is_factor(column(frame, name))):
-                values[factor.expr] = Categories(column(frame, name))
-            else:
-                exact[factor.expr] = self.numbers(frame, name)
-        columns, factor_terms = exact, list[int]()
-        if values or any(len(term.factors) > 1 for term in self._right):
-            for label, value in values.items():
-                if isinstance(value, Categories):
-                    values[label] = self._code_levels(label, value, evaluation)
-            columns, factor_terms = self._expand(values | {k: as_floats(v) for k, v in exact.items()}, len(frame))
-            # A column that is a term by itself goes to the solver unrounded.
-            columns = {name: exact.get(name, built) for name, built in columns.items()}
-        self.terms, self.factor_terms, self._learnt = list(columns), factor_terms, True
-        return Predictors(list(columns.values()), evaluation.void)
-
-    def _evaluation(self, frame: Frame) -> Evaluation:
-        return Evaluation(frame, self.numbers, self._state, self._whole_table, np.zeros(len(frame), bool))
-
-    def _code_levels(self, label: str, factor: Categories, evaluation: Evaluation) -> Any:
-        series = factor.data if isinstance(factor.data, nw.Series) else _series(factor.data)
-        if label not in self._levels:
-            if factor.levels is not None:
-                levels = _series(factor.levels)
-            elif self._whole_table:
-                source = series.filter(~evaluation.void) if series is not factor.data else series
-                levels = distinct_keys([source], code_keys([source]))[0].drop_nulls()
-            else:
-                raise expressions.needs_own_pass(f"the set of levels of {label}", "list them: C(name, levels=[...])")
-            self._levels[label] = python_values(levels), KeyIndex([label], [comparable(levels)])
-        names, index = self._levels[label]
-        codes = index.find([series])
-        evaluation.void |= codes < 0  # formulaic would code these rows as the baseline
-        return C(pd.Categorical.from_codes(codes, pd.Index(names, dtype=object)), factor.contrasts)
-
-    def _expand(self, values: dict[str, Any], rows: int) -> tuple[dict[str, np.ndarray], list[int]]:
-        """The columns of every term but the intercept, and the positions of those that involve a factor."""
-        self._check_size(values, rows)
-
-        def looked_up(factor: Factor) -> Factor:
-            return Factor(factor.expr, eval_method="lookup") if factor.expr in values else factor
-
-        formula = SimpleFormula([Term(map(looked_up, term.factors)) for term in self._right])
-        matrix = formula.get_model_matrix(pd.DataFrame(index=range(rows)), context=values, na_action="ignore")
-        coded = {
-            name: any(factor.expr in self._levels for factor in part.term.factors)
-            for part in matrix.model_spec.structure
-            for name in part.columns
-            if part.term.degree
+        factors, void = factors_of(self._right), np.zeros(len(frame), bool)
+        exact = {
+            factor.label: self.numbers(frame, name)
+            for factor in factors
+            if factor.label not in self._levels and (name := _column_name(factor)) is not None
         }
-        return {name: matrix[name].to_numpy() for name in coded}, np.flatnonzero(list(coded.values())).tolist()
+        columns = exact
+        if len(exact) < len(factors) or any(len(term) > 1 for term in self._right):
+            self._check_size({}, len(frame))
+            values: dict[str, Any] = {}
+            for factor in factors:
+                label = factor.label
+                value = as_floats(exact[label]) if label in exact else self._evaluate(factor, frame)
+                if isinstance(value, Categories):
+                    codes = self._codes(label, value)
+                    void |= codes < 0  # formulaic would code these rows as the baseline
+                    levels = pd.Index(self._levels[label][0], dtype=object)
+                    values[label] = C(pd.Categorical.from_codes(codes, levels), value.contrasts)
+                else:
+                    void |= missing_in(value)
+                    values[label] = value
+            # A column that is a term by itself goes to the solver unrounded.
+            columns = {name: exact.get(name, built) for name, built in self._expand(values, void).items()}
+        self.terms = list(columns)
+        return Predictors(list(columns.values()), void)
 
-    def _check_size(self, values: dict[str, Any], rows: int) -> None:
-        def width(label: str) -> int:
-            if label in self._levels:
-                return len(self._levels[label][0])
-            parts = as_columns(values[label]) if label in values else None
-            return len(parts) if isinstance(parts, dict) else 1
+    def _evaluate(self, factor: Factor, frame: Frame, outline: bool = False) -> Any:
+        """The value of a factor that is not a bare column of numbers."""
+        if (name := _column_name(factor)) is not None:
+            return Categories(column(frame, name))
 
-        widths = {str(term): math.prod(width(factor.expr) for factor in term.factors) for term in self._right}
-        if (total := sum(widths.values())) > MAX_COLUMNS or total * rows > MAX_CELLS:
-            widest = max(widths, key=widths.__getitem__)
-            raise ValueError(
-                f"the term {widest} makes {widths[widest]:,} columns of {rows:,} rows, but a formula may make "
-                f"{MAX_COLUMNS:,} columns and {MAX_CELLS:,} cells; for a fit per level, put the column in by="
-            )
+        def transform(code: str, call: Transform) -> Any:
+            if call.learns and not self._whole_table:
+                raise _needs_own_pass(code, "add it as a column, or use poly(x, degree, raw=True)")
+            return call.outline() if outline else call.apply(self._state.setdefault(code, {}))
 
+        try:
+            with np.errstate(all="ignore"):
+                return Evaluation(frame, self.numbers, transform, outline).result(factor.tree)
+        except (TypeError, ValueError, OverflowError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"in the formula's {factor.label}: {error}") from None
 
-def _parse(text: str, available: Sequence[Name], intercept: bool) -> tuple[list[Term], list[Term]]:
-    """The terms left and right of the tilde."""
-    # formulaic garbles some names in backticks, such as `m²`, so it is shown plain stand-ins.
-    stand_ins: dict[str, str] = {}
+    def _codes(self, label: str, factor: Categories) -> np.ndarray:
+        """Each row's level, or −1."""
+        index = KeyIndex([label], [self._levels[label][1]])
+        if isinstance(factor.data, nw.Series):
+            return index.find([factor.data])
+        return np.where(missing_in(factor.data), -1, index.find([_series(np.ma.getdata(factor.data))]))
 
-    def hide(name: str) -> str:
-        plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
-        return name if plain else stand_ins.setdefault(name, f"_quoted{len(stand_ins)}_")
+    def _expand(self, values: dict[str, Any], void: np.ndarray) -> dict[str, np.ndarray]:
+        """The columns of every term but the intercept."""
+        self._check_size({label: _width(v) for label, v in values.items() if label not in self._levels}, len(void))
 
-    def restore(factor: Factor) -> Factor:
-        code = factor.expr
-        for name, stand_in in stand_ins.items():
-            code = name if code == stand_in else code.replace(stand_in, f"`{name}`")
-        return Factor(code, eval_method=factor.eval_method)
+        def for_formulaic(factor: Factor) -> Any:
+            if factor.method == "literal":  # in parentheses, to tell it from a column named 1
+                return formulaic_types.Factor(f"({factor.label})", eval_method="literal")
+            return formulaic_types.Factor(factor.label, eval_method="lookup")
 
-    hidden = expressions.replace_quoted(text, hide)
-    try:
-        # The parser evaluates parts of the left side, so the check has to come before it.
-        for token in tokenize(hidden):
-            if token.kind is Token.Kind.PYTHON:
-                list(expressions.columns_read(expressions.parse(token.token)))
-        names = [stand_ins.get(name, name) for name in available if isinstance(name, str)]
-        context = {"__formulaic_variables_available__": names}
-        formula = Formula(hidden, _parser=DefaultFormulaParser(include_intercept=intercept), _context=context)
-    except FormulaicError as error:
-        raise ValueError(f"cannot read the formula {text!r}: {str(error).splitlines()[0]}") from None
-    sides = getattr(formula, "lhs", None), getattr(formula, "rhs", None)
-    left, right = (
-        [Term(map(restore, term.factors)) for term in side] if isinstance(side, SimpleFormula) else [] for side in sides
-    )
-    if not left or not right or any(term.degree != 1 or len(term.factors) != 1 for term in left):
-        raise ValueError(f"the formula {text!r} must have the form 'y ~ terms', or 'y1 + y2 ~ terms'")
-    if any(factor.expr == INTERCEPT for factor in _factors(right)):
-        raise ValueError(f"the term {INTERCEPT!r} is the intercept's; rename the column, or leave it out")
-    return left, right
-
-
-def _factors(terms: Sequence[Term]) -> list[Factor]:
-    found = (factor for term in terms for factor in term.factors)
-    return list(dict.fromkeys(factor for factor in found if factor.eval_method is not Factor.EvalMethod.LITERAL))
-
-
-def _tree(factor: Factor) -> ast.expr:
-    return expressions.parse(f"Q({factor.expr!r})" if factor.eval_method is Factor.EvalMethod.LOOKUP else factor.expr)
-
-
-def _evaluate(factor: Factor, evaluation: Evaluation) -> Any:
-    try:
+        formula = SimpleFormula([formulaic_types.Term(map(for_formulaic, term)) for term in self._right])
         with np.errstate(all="ignore"):
-            value = evaluation.value(_tree(factor))
-    except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"in the formula's {factor.expr}: {error}") from None
-    if isinstance(value, Categories | dict):
-        return value
-    if np.shape(value)[:1] != evaluation.void.shape:
-        raise ValueError(f"the formula's {factor.expr} must have one value per row")
-    if value.dtype.kind in "OU":
-        return Categories(value)
-    return value if value.dtype.kind == "f" else value.astype(float)
+            matrix = formula.get_model_matrix(pd.DataFrame(index=range(len(void))), context=values, na_action="ignore")
+        parts = matrix.model_spec.structure
+        names = [name for part in parts for name in part.columns]
+        terms.check_distinct(names)
+        self.factor_terms, self.factor_blocks = _factor_structure(parts, set(self._levels), self.intercept)
+        columns = {name: matrix[name].to_numpy() for name in names[self.intercept :]}
+        for name in (name for part in parts if part.term.degree > 1 for name in part.columns):
+            if (invalid := np.isnan(columns[name]) & ~void).any():  # 0·∞, which must not pass for a gap
+                columns[name] = np.where(invalid, np.inf, columns[name])
+        return columns
+
+    def _check_size(self, widths: dict[str, int], rows: int) -> None:
+        """`widths` are those of the factors without levels; 1 if left out."""
+        widths = widths | {label: len(names) for label, (names, _) in self._levels.items()}
+        sizes = {term: math.prod(widths.get(factor.label, 1) for factor in term) for term in self._right}
+        widest = max(sizes, key=sizes.__getitem__)
+        check_size(f"the term {term_text(widest)}", sizes[widest], sum(sizes.values()), rows)
+        for term in self._right:
+            if sum(factor.label in self._levels for factor in term) > MAX_CROSSED:
+                raise ValueError(
+                    f"the term {term_text(term)} crosses more than {MAX_CROSSED} factors; join them in one column"
+                )
+
+
+def _factor_structure(
+    parts: Sequence[Any], categorical: set[str], intercept: bool
+) -> tuple[list[int], list[list[int]]]:
+    """The terms that involve levels, and for each such term the parameters that together span its cells.
+
+    Those of `s:a` are the columns of `s:a` and `a`; those of `s` are its own and the intercept.
+    """
+    ends = np.cumsum([0, *(len(part.columns) for part in parts)]).tolist()
+    labels = [{factor.expr for factor in part.term.factors} if part.term.degree else set() for part in parts]
+    by_numbers: dict[frozenset[str], list[int]] = {}
+    for index, own in enumerate(labels):
+        by_numbers.setdefault(frozenset(own - categorical), []).append(index)
+
+    def within(index: int, own: set[str]) -> bool:
+        # A factor that is coded with a column for every level also spans the term without it.
+        scopes = parts[index].scoped_terms
+        return any({f.factor.expr for f in scope.factors if f.reduced} & categorical <= own for scope in scopes)
+
+    coded, blocks = list[int](), []
+    for index, own in enumerate(labels):
+        if own & categorical:
+            coded += range(ends[index] - intercept, ends[index + 1] - intercept)
+            members = [other for other in by_numbers[frozenset(own - categorical)] if within(other, own)]
+            blocks.append([position for other in members for position in range(ends[other], ends[other + 1])])
+    return coded, blocks
+
+
+def _column_name(factor: Factor) -> str | None:
+    return factor.label if factor.method == "lookup" else expressions.column_name(factor.tree)
+
+
+def _may_learn(tree: ast.expr) -> bool:
+    """Whether an expression calls a transform, or may be a factor."""
+    has_text = any(isinstance(node, ast.Constant) and isinstance(node.value, str) for node in ast.walk(tree))
+    learns = has_text or bool(expressions.calls(tree) & {"C", *expressions.STATEFUL})
+    return learns and expressions.column_name(tree) is None
+
+
+def _width(value: Any) -> int:
+    return len(parts) if isinstance(parts := as_columns(value), dict) else 1
+
+
+def _needs_own_pass(what: str, remedy: str) -> ValueError:
+    return ValueError(f"{what} depends on the whole table, which a stream or a Dask frame reads only once; {remedy}")
 
 
 def _series(values: Any) -> Series:

@@ -1,62 +1,61 @@
 """What a fit cannot know when its rows lack a level of a factor.
 
-The solver drops a dependent column, which for a factor silently makes another level the baseline. The dependency
-that it records says which parameters and which predictions would change meaning.
+The solver drops a dependent column, which for a factor silently makes another level the baseline. The dependencies
+that it records say which parameters would change meaning. Only a dependency among the columns that code one term
+shows a missing level. Any other, as of a number that is constant within levels, just leaves its last column aliased.
 """
 
-from collections.abc import Iterator
+import dataclasses
 
 import numpy as np
 
+from jaxlsq._inference.uncertainty import resolution
 from jaxlsq._result.fit import Fit
 from jaxlsq._rows.arrays import known
-from jaxlsq._tables.design import Predictors, Variables
-from jaxlsq._tables.numeric import as_floats
+from jaxlsq._tables.design import Variables
 
 
-def undetermined_parameters(fit: Fit, variables: Variables) -> np.ndarray:
-    """(fits, targets, parameters): whether each depends on which level was dropped."""
-    found = np.zeros(fit.params.shape, bool).reshape(-1, len(variables.responses), len(variables.parameters))
-    for null in _null_vectors(fit, variables):
-        found |= null != 0
-    return found
-
-
-def undetermined_rows(fit: Fit, variables: Variables, X: Predictors, codes: np.ndarray) -> np.ndarray:
-    """(rows, targets): whether a row holds a level that the fit with its code never saw."""
-    found = np.zeros((len(codes), len(variables.responses)), bool)
-    columns = [np.broadcast_to(1.0, len(codes))] * variables.intercept + X.columns
-    for null in _null_vectors(fit, variables):
-        rows = np.flatnonzero(np.take(null.any((1, 2)), codes))
-        total, size = np.zeros((2, len(rows), null.shape[1]))
-        for j in np.flatnonzero(null.any((0, 1))):
-            part = null[codes[rows], :, j] * known(as_floats(columns[j][rows]))[:, None]
-            total, size = total + part, size + abs(part)
-        found[rows] |= abs(total) > _tolerance(fit) * size
-    return found
-
-
-def _tolerance(fit: Fit) -> float:
-    """Far above the rounding in a null vector, and far below its true entries."""
-    return max(np.finfo(fit.compute_dtype).eps, np.finfo(fit.params.dtype).eps) ** 0.5
-
-
-def _null_vectors(fit: Fit, variables: Variables) -> Iterator[np.ndarray]:
-    """For each factor column that some fit aliased, u (fits, targets or 1, m) with [1, X]·u = 0; zero in the others."""
+def without_rebased(fit: Fit, variables: Variables) -> Fit:
+    """The same fit, in which a parameter that is measured against a missing level is missing. It predicts as before."""
     solution, m, first = fit._solution, len(variables.parameters), int(variables.intercept)
-    if not variables.factor_terms or solution.factor is None or not fit.sse.size:
-        return
-    shape = (fit.sse.size // len(variables.responses), -1)
-    factor, centre = known(solution.factor).reshape(*shape, m, m), known(solution.centre).reshape(*shape, m - first)
-    unit, tolerance = np.linalg.norm(np.triu(factor), axis=-1), _tolerance(fit)
-    for j in np.add(variables.factor_terms, first):
-        if not (aliased := factor[..., j, j] == 0).any():
+    if not variables.factor_terms or solution.factor is None or not fit.params.size:
+        return fit
+    shape = solution.factor.shape[:-2]
+    factor = solution.factor.reshape(-1, m, m)
+    centre = np.broadcast_to(solution.centre, (*shape, m - first)).reshape(len(factor), -1)
+    aliased, found = factor.diagonal(0, -2, -1) == 0, np.zeros((len(factor), m), bool)
+    tolerance = resolution(fit) ** 0.5  # far above the rounding in a null vector, and far below its true entries
+    for block in variables.factor_blocks:
+        coded = np.intersect1d(block, np.add(variables.factor_terms, first))
+        if not len(fits := np.flatnonzero(aliased[:, coded].any(-1))):
             continue
-        null = factor[..., j, :] * (np.arange(m) < j) * aliased[..., None]
-        share = abs(null) / np.where(unit > 0, unit, np.inf)
-        null[share <= tolerance * share.max(-1, keepdims=True)] = 0
-        null[..., j] = aliased
+        null = _null_vectors(known(factor[fits]), coded[aliased[fits][:, coded].any(0)], tolerance)
+        for column in np.setdiff1d(np.arange(first, m), block):
+            null = _eliminate(null, column, tolerance)
         if first:  # from the centred columns to the raw ones
-            parts = np.concatenate([null[..., :1], -centre * null[..., 1:]], -1)
+            parts = np.concatenate([null[..., :1], -known(centre[fits])[:, None] * null[..., 1:]], -1)
             null[..., 0] = np.where(abs(parts.sum(-1)) > tolerance * abs(parts).sum(-1), parts.sum(-1), 0)
-        yield null
+            null = null if 0 in block else _eliminate(null, 0, tolerance)
+        found[fits] |= null.any(1)
+    flags = found.reshape(*shape, m) & ~np.isnan(solution.params)
+    return dataclasses.replace(fit, _undetermined=flags) if flags.any() else fit
+
+
+def _null_vectors(factor: np.ndarray, columns: np.ndarray, tolerance: float) -> np.ndarray:
+    """(fits, columns, m): for each of `columns` that a fit aliased, v with [1, X − centre]·v = 0; else zeros."""
+    aliased, positions = (factor[:, columns, columns] == 0)[..., None], np.arange(factor.shape[-1])
+    null = factor[:, columns] * (positions < columns[:, None]) * aliased
+    unit = np.linalg.norm(np.triu(factor), axis=-1)[:, None]
+    share = abs(null) / np.where(unit > 0, unit, np.inf)
+    null[share <= tolerance * share.max(-1, keepdims=True)] = 0
+    return null + (positions == columns[:, None]) * aliased
+
+
+def _eliminate(null: np.ndarray, column: int, tolerance: float) -> np.ndarray:
+    """The combinations of each fit's null vectors that leave `column` out."""
+    if not null[..., column].any():
+        return null
+    pivot = null[np.arange(len(null)), abs(null[..., column]).argmax(-1)][:, None]
+    entry = pivot[..., column, None]
+    removed = null[..., column, None] / np.where(entry != 0, entry, 1) * pivot
+    return np.where(abs(null - removed) > tolerance * abs(null), null - removed, 0)

@@ -161,6 +161,7 @@ def _fit_scale(axes: Axes, estimates: np.ndarray, limits: np.ndarray) -> int:
 
 def _one_group(result: "Regression", code: int, target: int) -> Figure:
     sample, variables = result._sample("the plot of one group"), result._variables
+    sample.check_unchanged()
     rows = np.flatnonzero(sample.codes == code)
     rows = rows[_thinned(len(rows), MAX_POINTS)]
     design = read_design(select(sample.frame, variables.columns)[rows], variables, None)

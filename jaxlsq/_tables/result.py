@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxlsq._inference.estimates import report
-from jaxlsq._inference.pointwise import influence_of
+from jaxlsq._inference.pointwise import determined, influence_of
 from jaxlsq._inference.uncertainty import outside
 from jaxlsq._result.fit import Fit
 from jaxlsq._solve.solution import Status
@@ -46,7 +46,7 @@ class Regression(Stored):
         window: Any = None,
     ) -> None:
         """`rows` are the table's, or only their count per group if they were not kept."""
-        self.fit = fit
+        self.fit = levels.without_rebased(fit, variables)
         self._variables, self._keys, self._backend, self._rows, self._window = variables, keys, backend, rows, window
 
     @property
@@ -77,8 +77,9 @@ class Regression(Stored):
     def predict(
         self, data: Any, *, interval: Literal["confidence", "prediction"] | None = None, level: float = 0.95
     ) -> Any:
-        """The prediction of each row's group, or of its last window; missing for an unseen key or level.
+        """The prediction of each row's group, or of its last window.
 
+        It is missing for an unseen key or level, and for a row outside the span of the rows fitted.
         Returns a series, or a frame if there are several responses or an `interval`, which adds `lower` and `upper`.
         """
         if interval not in (None, "confidence", "prediction"):
@@ -167,8 +168,6 @@ class Regression(Stored):
         tail, fit = outside(level), jax.tree.map(lambda leaf: leaf[fits], self._grouped)
         errors = report(fit, tail) if fit._ridge is None else [np.full_like(fit.params, np.nan) for _ in STATISTICS[1:]]
         values = [self._grid(value) for value in (fit.params.copy(), *errors)]  # the caller may write to the table
-        if (undetermined := levels.undetermined_parameters(fit, self._variables)).any():
-            values = [np.where(undetermined, np.nan, value) for value in values]
         return dict(zip(STATISTICS, values))
 
     def _tidy(self, level: float, fits: slice = slice(None)) -> Frame:
@@ -192,12 +191,15 @@ class Regression(Stored):
 
     def _fitted(self, X: Predictors, codes: np.ndarray) -> np.ndarray:
         """(rows, responses)."""
-        unknown = X.void[:, None] | levels.undetermined_rows(self._grouped, self._variables, X, codes)
-        return np.where(unknown, np.nan, self._grid(self._grouped.predict(X.matrix(), codes)))
+        fit, unknown = self._grouped, X.void[:, None]
+        if (fit.rank < len(self.terms)).any():  # the rows of any other fit span every row
+            unknown = unknown | ~self._grid(determined(fit, X.matrix(), codes))
+        return np.where(unknown, np.nan, self._grid(fit.predict(X.matrix(), codes)))
 
     def _diagnostics(self) -> dict[str, np.ndarray]:
         """The columns of `augment`, each (rows, responses)."""
         rows = self._sample("augment")
+        rows.check_unchanged()
         design, codes = read_design(rows.frame, self._variables, rows.weights), rows.codes
         arguments = design.without(rows.excluded).arguments()
         if self.fit._kind.rolling:

@@ -80,6 +80,12 @@ def test_levels_are_those_that_occur():
     assert len(regress(data[:0], "y ~ s + center(n)", by="n").tidy()) == 0
 
 
+@pytest.mark.parametrize("dtype", [pl.Datetime("ns"), pl.Duration("ns"), pl.Time], ids=str)
+def test_levels_a_nanosecond_apart(dtype):
+    data = pl.DataFrame({"k": pl.Series([1000, 1001, 1000, 1001]).cast(dtype), "y": [1, 4, 1, 4]})
+    close(regress(data, "y ~ C(k)").predict(data), None, data["y"])
+
+
 def test_integer_arithmetic_does_not_wrap():
     data = pl.DataFrame({"x": pl.Series([10, 50, 120], dtype=pl.Int8), "z": pl.Series([3, 90, 99], dtype=pl.Int8)})
     for formula in ("y ~ x:z", "y ~ I(x * z)"):
