@@ -81,14 +81,17 @@ class FormulaVariables(Variables):
             return
         names = {factor: _column_name(factor) for factor in factors_of(self._right)}
         categorical = [factor for factor, name in names.items() if name is not None and _is_factor(column(frame, name))]
-        learners = [factor for factor in factors_of([*self._left, *self._right]) if _may_learn(factor.tree)]
-        if categorical or learners:
+        computed = [factor for factor in factors_of([*self._left, *self._right]) if _column_name(factor) is None]
+        transformed = [factor for factor in computed if expressions.calls(factor.tree) & set(expressions.STATEFUL)]
+        learners = categorical + [factor for factor in computed if _may_have_levels(factor.tree)]
+        if learners or transformed:
             absent = self._incomplete(frame, categorical)
             absent |= False if weights is None else weights == 0
             absent |= False if excluded is None else excluded
+            # With every row in use, a transform can wait and learn when its columns are built.
             if absent.any() and not absent.all():
-                frame = select(frame, self.columns)[np.flatnonzero(~absent)]
-            for factor in [*categorical, *learners]:
+                frame, learners = select(frame, self.columns)[np.flatnonzero(~absent)], learners + transformed
+            for factor in dict.fromkeys(learners):
                 if isinstance(value := self._evaluate(factor, frame), Categories):
                     self._learn_levels(factor.label, value)
         self._learnt = True
@@ -257,11 +260,9 @@ def _column_name(factor: Factor) -> str | None:
     return factor.label if factor.method == "lookup" else expressions.column_name(factor.tree)
 
 
-def _may_learn(tree: ast.expr) -> bool:
-    """Whether an expression calls a transform, or may be a factor."""
+def _may_have_levels(tree: ast.expr) -> bool:
     has_text = any(isinstance(node, ast.Constant) and isinstance(node.value, str) for node in ast.walk(tree))
-    learns = has_text or bool(expressions.calls(tree) & {"C", *expressions.STATEFUL})
-    return learns and expressions.column_name(tree) is None
+    return has_text or "C" in expressions.calls(tree)
 
 
 def _width(value: Any) -> int:
