@@ -55,12 +55,21 @@ def _with_decay(
 
     def less(fitted: Array) -> Array:
         left = count - fitted
-        return xp.where(solved & (left > CANCELLED * np.finfo(left.dtype).eps * count) & (squares > 0), left, 0)
+        return xp.where(
+            solved
+            & (solution.nobs > solution.rank)
+            & (left > CANCELLED * np.finfo(left.dtype).eps * count)
+            & (squares > 0),
+            left,
+            0,
+        )
 
     df = less(overlap.diagonal(0, -2, -1).sum(-1))
     total = less(overlap[..., 0, 0] * intercept)
     variance = known(solution.sse) / xp.where(df > 0, df, 1)
     meat = nan_unless((df > 0)[..., None, None], variance[..., None, None] * overlap)
-    # The SSE is close to a χ² of the effective rows, (Σd)²/Σd², less the share of them that the fit takes.
-    tests = df * (count / xp.where(squares > 0, squares, 1))
-    return solution._replace(df_resid=df, df_total=total), Sandwich(meat, xp.where(df > 0, xp.maximum(tests, 1), 0))
+    # The SSE is close to a χ² of the effective rows. Older rows make up for those that the fit takes, if there are any.
+    tests = xp.minimum(
+        count * (count / xp.where(squares > 0, squares, 1)), (solution.nobs - solution.rank).astype(df.dtype)
+    )
+    return solution._replace(df_resid=df, df_total=total), Sandwich(meat, xp.where(df > 0, tests, 0))

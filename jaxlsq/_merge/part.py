@@ -88,7 +88,7 @@ def from_sums(sums: Sums, centre: Centre, depth: Array) -> tuple[Part, Array]:
 
     # A constant column about a rounded mean cancels completely, and leaves noise where zeros belong.
     barely_moved = jnp.abs(part.centre - given.centre) <= 4 * error * jnp.abs(part.centre)
-    constant = barely_moved & jnp.isfinite(before) & (after <= 4 * error * before)
+    constant = barely_moved & (before > 0) & jnp.isfinite(before) & (after <= 4 * error * before)
     p = len(part.second)
     part = part._replace(
         first=jnp.where(constant, 0, part.first),
@@ -107,10 +107,8 @@ def solve_part(part: Part, depth: Array, precision: Array, ridge: Array | None, 
     `precision` (p, *lanes) is the epsilon that each column came in.
     """
     p, sums = len(part.second), part.normal_equations()
-    norm = jnp.sqrt(diagonal(sums.products))
-    uncertain = jnp.concatenate([jnp.zeros_like(norm[:1]), precision * (norm[1:] + jnp.abs(part.centre[:p]) * norm[0])])
     centre = Centre(part.centre[:p], part.centre[p:])
-    solution = solve_lanes(sums, centre, ridge, depth, model, _promise(model), uncertain[model.first :])
+    solution = solve_lanes(sums, centre, ridge, depth, model, _promise(model), precision)
     faded = (part.weight == 0) & (part.count > 0) & (solution.status < Status.ILL_CONDITIONED)
     return solution._replace(status=jnp.where(faded, np.int8(Status.ILL_CONDITIONED), solution.status))
 

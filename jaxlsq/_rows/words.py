@@ -92,7 +92,7 @@ def _days(times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def unflushed(values: Array, work: np.dtype) -> Array:
     """`values` in the type `work`. XLA reads a subnormal number as zero, which would give a wrong fit that looks right.
 
-    So its bits are read. If it is subnormal in `work` too, it becomes the least normal one, which is noticed.
+    So its bits are read. If it is subnormal in `work` too, it becomes a tiny normal one, which is noticed.
     """
     if values.dtype.itemsize < 4:
         values = values.astype(FLOAT32)
@@ -102,7 +102,8 @@ def unflushed(values: Array, work: np.dtype) -> Array:
     if kind.bits < 8 * work.itemsize:
         small = jnp.where(bits < 0, -size, size).astype(work) * float(kind.smallest_subnormal)
     else:
-        small = jnp.where(size > 0, np.finfo(work).tiny, work.type(0))
+        # Large enough to outlast a weight below 1, yet lost in the rounding of any data that is not refused as faint.
+        small = jnp.where(size > 0, work.type(np.finfo(work).tiny * 2 ** (np.finfo(work).nmant // 3)), work.type(0))
     return jnp.where(size < 1 << kind.nmant, small, values.astype(work))
 
 

@@ -13,9 +13,9 @@ from jaxlsq._solve.cholesky import factorise
 from jaxlsq._solve.lanes import across_fits, add_diagonal, diagonal, how_many, index, inner, total, transpose
 from jaxlsq._solve.promise import (
     Promise,
-    Scales,
     error_ratio,
     measure,
+    precision_of,
     promise_for,
     summation_error,
     uncentre,
@@ -100,12 +100,12 @@ def solve_sums(
     return across_fits(solve, model, centre.X.shape[1], centre.y.shape[1], sums, centre, ridge, depth)
 
 
-def penalise(ridge: Array | None, scales: Scales, nobs: Array, model: Model) -> tuple[Array, Array, Array]:
+def penalise(ridge: Array | None, tolerance: Array, nobs: Array, model: Model) -> tuple[Array, Array, Array]:
     """Each column's penalty and rank tolerance, and the largest possible rank. A penalised fit aliases nothing."""
     if ridge is None:
-        return jnp.zeros_like(scales.norm), scales.tolerance, nobs
-    penalty = jnp.where(index(scales.norm, 0) >= model.intercept, ridge.astype(scales.norm.dtype), 0)
-    return penalty, jnp.where(ridge > 0, 0, scales.tolerance), jnp.where(ridge > 0, len(penalty), nobs)
+        return jnp.zeros_like(tolerance), tolerance, nobs
+    penalty = jnp.where(index(tolerance, 0) >= model.intercept, ridge.astype(tolerance.dtype), 0)
+    return penalty, jnp.where(ridge > 0, 0, tolerance), jnp.where(ridge > 0, len(penalty), nobs)
 
 
 def solve_lanes(
@@ -115,19 +115,19 @@ def solve_lanes(
     depth: Array,
     model: Model,
     promise: Promise,
-    uncertain: Array | None = None,
+    precision: Array | None = None,
 ) -> Solution:
     """`solve_sums` for arguments and results that have their fits last.
 
-    If the promise is final, `uncertain` is the norm by which the type that each column came in leaves it uncertain.
+    `precision` (p, *lanes) is the epsilon that each column came in, where the model does not know it.
     """
     nobs, products, y_squares = sums
     size, first, u = len(products), model.first, unit_roundoff(products.dtype)
     squares, error = diagonal(products), summation_error(depth, products.dtype)
-    scales = measure(products[0], squares, y_squares, *centre, model)
-    if uncertain is not None:
-        scales = scales._replace(tolerance=jnp.sqrt(ALIASED_WITHIN * error) * scales.norm + uncertain)
-    penalty, tolerance, most = penalise(ridge, scales, nobs, model)
+    precision = precision_of(model, error) if precision is None else precision
+    scales = measure(products[0], squares, y_squares, *centre, model, precision)
+    tolerance = jnp.sqrt(ALIASED_WITHIN * error) * scales.norm + scales.uncertain if promise.final else scales.tolerance
+    penalty, tolerance, most = penalise(ridge, tolerance, nobs, model)
     gram, cross = products[first:, first:size], products[first:, size:]
     if ridge is not None:
         gram = add_diagonal(gram, penalty)
@@ -158,12 +158,12 @@ def solve_lanes(
     in_range = _in_range(jnp.concatenate([squares, y_squares]), products)
     sse_is_known = interpolates | (error * magnitude <= promise.sse * sse)
     decided = factor.decided
-    if uncertain is not None:
+    if promise.final:
         # The sums hide a small difference between columns, but not its product with a y that depends on it.
         null = jnp.where(factor.kept, 0, factor.columns)
         slope = jnp.abs(inner(null, cross - inner(gram, theta)))
         rounding = total(jnp.abs(null) * norm[:, None])[:, None] * (ALIASED_WITHIN * error * jnp.sqrt(magnitude))
-        coarse = total(jnp.abs(null) * uncertain[:, None])[:, None] * jnp.sqrt(sse + error * magnitude)
+        coarse = total(jnp.abs(null) * scales.uncertain[:, None])[:, None] * jnp.sqrt(sse + error * magnitude)
         decided &= interpolates | (how_many(slope > rounding + coarse) == 0)
     accurate = (
         decided
@@ -178,7 +178,7 @@ def solve_lanes(
     level = theta[0] if model.intercept else jnp.zeros_like(sse)
     r2 = explained_share(sse, scales.sst, error * y_squares)
     estimate = Estimate(params, level, jnp.where(sse_is_known, sse, NAN) if promise.final else sse, r2, accurate)
-    return conclude(estimate, factor, *centre, nobs, valid, model)
+    return conclude(estimate, factor, *centre, nobs, valid, precision, model)
 
 
 def _in_range(squares: Array, products: Array) -> Array:

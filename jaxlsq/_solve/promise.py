@@ -46,7 +46,7 @@ class Scales(NamedTuple):
 
     weight: Array  # (*lanes)
     norm: Array  # (m, *lanes) of the design's columns, about the centre
-    tolerance: Array  # (m, *lanes): how far the precision that it came in leaves each column uncertain
+    uncertain: Array  # (m, *lanes): how far the precision that it came in leaves each column uncertain
     spread: Array  # (p, *lanes)
     mean: Array  # (p, *lanes)
     y_squares: Array  # (k, *lanes) about the centre
@@ -54,21 +54,39 @@ class Scales(NamedTuple):
     y_mean: Array  # (k, *lanes)
     sst: Array  # (k, *lanes)
 
+    @property
+    def tolerance(self) -> Array:
+        """(m, *lanes): the change in each column that the rank test allows for, if the rows can be read again."""
+        return RESOLUTION * 2 * unit_roundoff(self.norm.dtype) * self.norm + self.uncertain
 
-def measure(sums: Array, squares: Array, y_squares: Array, centre: Array, y_centre: Array, model: Model) -> Scales:
+
+def precision_of(model: Model, like: Array) -> Array:
+    """The epsilon that each column came in, to broadcast with (p, *lanes), given an array (*lanes)."""
+    return np.asarray(model.precision, like.dtype).reshape(-1, *[1] * like.ndim)
+
+
+def measure(
+    sums: Array,
+    squares: Array,
+    y_squares: Array,
+    centre: Array,
+    y_centre: Array,
+    model: Model,
+    precision: Array | None = None,
+) -> Scales:
     """From the weighted sums of [1, X, y] and the weighted squares of [1, X] and y, all about the centre."""
     p, eps = len(centre), 2 * unit_roundoff(sums.dtype)
     weight, x_sums, y_sums = sums[0], sums[1 : p + 1], sums[p + 1 :]
     offset, y_offset, norm = x_sums / weight, y_sums / weight, jnp.sqrt(squares)
     y_variation = y_squares - y_sums * y_offset
-    precision = np.asarray(model.precision, sums.dtype).reshape(-1, *[1] * weight.ndim)
+    precision = precision_of(model, weight) if precision is None else precision
     uncertain = precision * (norm[1:] + jnp.abs(centre) * norm[0])
-    tolerance = RESOLUTION * eps * norm + jnp.concatenate([jnp.zeros_like(norm[:1]), uncertain])
+    uncertain = jnp.concatenate([jnp.zeros_like(norm[:1]), uncertain])
     variation = squares[1:] - x_sums * offset if model.intercept else squares[1:]
     return Scales(
         weight=weight,
         norm=norm[model.first :],
-        tolerance=tolerance[model.first :],
+        uncertain=uncertain[model.first :],
         spread=jnp.sqrt(jnp.maximum(variation, eps * squares[1:])),
         mean=centre + offset,
         y_squares=y_squares,

@@ -33,6 +33,7 @@ from jaxlsq._solve.promise import (
     Scales,
     error_ratio,
     measure,
+    precision_of,
     promise_for,
     row_norms,
     summation_error,
@@ -174,7 +175,7 @@ def _improve_lanes(state: State, sums: Round, depth: Array, model: Model) -> Sta
     point, scales, promise = state.point, state.scales, promise_for(model)
     u, error = unit_roundoff(sums.gram.dtype), summation_error(depth, sums.gram.dtype)
     gram, squares, gradient = sums.gram[:-1, :-1], sums.gram[-1, -1], sums.gradient
-    penalty, tolerance, most = penalise(state.ridge, scales, state.nobs, model)
+    penalty, tolerance, most = penalise(state.ridge, scales.tolerance, state.nobs, model)
     if state.ridge is not None:
         penalty = penalty * point.scale[0] * _column_scale(point.scale, model) * _column_scale(point.scale, model)
         gram += inner(point.basis * penalty[:, None], point.basis)
@@ -250,6 +251,15 @@ def _finish(state: State, depth: Array, model: Model) -> Solution:
         columns = point.basis * scale[:, None] * jnp.sqrt(weight_scale)
         factor = Factor(columns, columns, state.kept, state.accurate)
         valid = jnp.ones_like(state.accurate)
-        return conclude(estimate, factor, point.centre[:-1], point.centre[-1:], state.nobs, valid, model)
+        return conclude(
+            estimate,
+            factor,
+            point.centre[:-1],
+            point.centre[-1:],
+            state.nobs,
+            valid,
+            precision_of(model, y_scale),
+            model,
+        )
 
     return across_fits(finish, model, state.scales.mean.shape[1], 1, state, depth, seldom=True)

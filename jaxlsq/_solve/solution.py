@@ -88,7 +88,14 @@ def out_of_range(values: Array, model: Model) -> Array:
 
 
 def conclude(
-    estimate: Estimate, factor: Factor, centre: Array, y_centre: Array, nobs: Array, valid: Array, model: Model
+    estimate: Estimate,
+    factor: Factor,
+    centre: Array,
+    y_centre: Array,
+    nobs: Array,
+    valid: Array,
+    precision: Array,
+    model: Model,
 ) -> Solution:
     """Give each fit its status and the result's type, in lanes. `valid` is (k, *lanes)."""
 
@@ -100,10 +107,12 @@ def conclude(
     # Data this close to zero has lost digits to underflow.
     kind = np.finfo(centre.dtype)
     faint = [(point != 0) & (jnp.abs(point) < kind.tiny / kind.eps) for point in (centre, y_centre)]
-    coarse = np.reshape(model.precision, (-1, *[1] * nobs.ndim)) >= np.finfo(FLOAT32).eps
-    if coarse.any():  # so has a column that came in float32 and varies as little as this
-        sensitivity = diagonal(factor.inverse)[int(model.intercept) :] * jnp.sqrt(nobs.astype(centre.dtype))
-        faint[0] |= coarse & (sensitivity > float(np.finfo(FLOAT32).eps / np.finfo(FLOAT32).tiny))
+    # So has a column that came in float32, and varies by as little.
+    kind, sensitivity = (
+        np.finfo(FLOAT32),
+        diagonal(factor.inverse)[int(model.intercept) :] * jnp.sqrt(nobs.astype(centre.dtype)),
+    )
+    faint[0] |= (precision >= kind.eps) & (sensitivity > float(kind.eps / kind.tiny))
     accurate = estimate.accurate & representable & (how_many(faint[0]) == 0) & ~faint[1]
     status = status_of(accurate, rank < len(params), valid, nobs)
     solved = status <= Status.ILL_CONDITIONED
