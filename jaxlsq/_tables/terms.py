@@ -232,7 +232,8 @@ class _Algebra:
         found = base
         for reached in range(1, int(power)):
             if len(higher := self._product(found, base)) == len(found):
-                same = text if reached == 1 else f"{text}**{reached}"
-                raise ValueError(f"in a formula ** makes interactions, so {text}**{power} is just {same}; {remedy}")
+                if reached > 1:  # every interaction there is
+                    break
+                raise ValueError(f"in a formula ** makes interactions, so {text}**{power} is just {text}; {remedy}")
             found = higher
         return found

@@ -23,6 +23,7 @@ def table(rng):
     "right",
     [
         "(a + b)**2",
+        "(a + b)**3",
         "(a + b + c + x)^3 - a:b",
         "a**1",
         "c:b + a * b * c - b:a",
@@ -55,7 +56,6 @@ def test_the_algebra_is_formulaics(right):
         ("y**2 ~ x", r"I\(y\*\*2\)"),
         ("y ~ x**0.5", r"I\(x\*\*0.5\)"),
         ("y ~ x**(-1)", "whole number"),
-        ("y ~ (a + b)**3", r"is just \(a \+ b\)\*\*2"),
         ("y ~ (a + b)**(2 + 3)", "whole number"),
         ("y ~ x + x:x", r"I\(x\*\*2\)"),
         ("y ~ x * x", r"I\(x\*\*2\)"),
