@@ -36,6 +36,8 @@ def install(command: str, requirements: str) -> None:
     """The stamp is written last, so an interrupted install is done again, as is one for an edited or moved project."""
     stamp = ENVIRONMENT / f"installed-{command}"
     wanted = f"{ROOT}\n{requirements}\n".encode() + (ROOT / "pyproject.toml").read_bytes()
+    if constraints := os.environ.get("PIP_CONSTRAINT"):
+        wanted += Path(constraints).read_bytes() if Path(constraints).is_file() else constraints.encode()
     if stamp.exists() and stamp.read_bytes() == wanted:
         return
     print(f"Installing {requirements} into {ENVIRONMENT.name} ...", file=sys.stderr, flush=True)

@@ -14,7 +14,9 @@ from jaxlsq._inference.either import matmul, numpy_or_jit
 from jaxlsq._inference.reread import State, TileSums, reread
 from jaxlsq._reduce.tiles import centred
 from jaxlsq._result.fit import Fit
+from jaxlsq._result.selection import for_rows
 from jaxlsq._rows.arrays import Pieces, as_array, is_jax, joined_words, known, namespace, nan_unless, result_type
+from jaxlsq._rows.labels import agreed_names
 from jaxlsq._rows.problem import Problem, as_design, prepare
 from jaxlsq._rows.types import Array, Centre, Model, Rows
 from jaxlsq._run.products import gathered, times
@@ -131,12 +133,14 @@ def verify(
     """
     if not isinstance(fit, Fit):
         raise TypeError(f"verify takes a Fit, not a {type(fit).__name__}; for plain parameters use sse_grad")
+    fit = for_rows(fit)
     kind = fit._kind
     if kind.rolling:
         raise ValueError("verify takes fits of stacks or groups; check a window by giving its rows to fit")
     if kind.grouped != (groups is not None):
         raise ValueError("a grouped fit needs groups=, one code per row" if kind.grouped else "this fit has no groups")
     problem = _against(fit.params, X, y, weights, groups, kind.intercept, missing, kind.multi_target)
+    agreed_names(kind.names, problem.names)
     if problem.batch != fit.sse.shape[: len(problem.batch)] or len(problem.batch) != fit.sse.ndim - _own_axes(problem):
         raise ValueError(f"the rows have the batch shape {problem.batch}, but the fit has {fit.sse.shape}")
     solution = fit._solution

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from jaxlsq._rows.arrays import is_jax
+from jaxlsq._rows.arrays import as_labels, is_jax
 from jaxlsq._rows.labels import pandas_axes
 from jaxlsq._rows.types import Array
 
@@ -105,9 +105,8 @@ def name_of(cov: Any) -> str:
 
 
 def _code(ids: Any) -> np.ndarray:
-    labels = np.asarray(ids)
-    if labels.dtype.kind in "UST" and not isinstance(ids, np.ndarray):  # NumPy would turn a NaN among text into "nan"
-        labels = np.asarray(ids, object)
+    given = as_labels(ids)
+    labels = np.ma.getdata(given)
     if labels.ndim == 0:
         raise TypeError(f"Cluster needs one label per row, or for regress the name of a column, not {ids!r}")
     codes: Array
@@ -117,8 +116,7 @@ def _code(ids: Any) -> np.ndarray:
         absent = np.array([_is_missing(label) for label in seen], bool)[codes]
     else:
         codes, absent = np.unique(labels.ravel(), return_inverse=True)[1], (labels != labels).ravel()
-    if np.ma.is_masked(ids):
-        absent |= ids.mask.ravel()
+    absent |= np.ma.getmaskarray(given).ravel()
     return np.where(absent, UNLABELLED, codes).astype(np.int32).reshape(labels.shape)
 
 

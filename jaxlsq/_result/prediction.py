@@ -21,7 +21,7 @@ from jaxlsq._rows.arrays import (
     side_by_side,
     width,
 )
-from jaxlsq._rows.labels import check_aligned
+from jaxlsq._rows.labels import agreed_names, check_aligned, names_of
 from jaxlsq._rows.problem import as_codes, as_design, check_codes
 from jaxlsq._rows.types import Array, Words
 from jaxlsq._rows.words import minus
@@ -42,6 +42,7 @@ def residuals(fit: "Fit", X: Any, y: Any, groups: Any, lag: int) -> Array:
 def new_rows(fit: "Fit", X: Any, y: Any, groups: Any, lag: int = 0) -> tuple[Words, Words | None, Array | None]:
     """Check rows against a fit. Returns X (..., n, p), y (..., n, k) and the group or window of each row."""
     check_aligned(X, y, multi_target=fit._kind.multi_target, groups=groups)
+    agreed_names(fit._kind.names, names_of(X, y, fit._kind.multi_target))
     kind, X = fit._kind, as_design(X)
     shape, p, codes = (*X[0].shape[:-1], width(X)), fit.coef.shape[-1], None
     if shape[-1] != p:

@@ -54,7 +54,8 @@ def _as_numpy(values: Any) -> np.ndarray:
 
         return series_as_array(values)
     if _holds_masks(values):
-        return np.ma.stack([_as_numpy(part) for part in values])
+        gap = np.ma.array(False, mask=True)  # `np.ma.masked` is a float, and would make floats of the others
+        return np.ma.stack([gap if part is np.ma.masked else _as_numpy(part) for part in values])
     array = np.asanyarray(values)
     if isinstance(values, list | tuple) and array.dtype == FLOAT64 and (abs(array) >= LONG_INTEGER).any():
         objects = np.asarray(values, object)

@@ -68,6 +68,7 @@ def check_aligned(
     weights: Any = None,
     groups: Any = None,
     clusters: Sequence[Any] = (),
+    ridge: Any = None,
     name: str = "X",
 ) -> None:
     """Raise if pandas arguments disagree on the labels of an axis. `clusters` are the `pandas_axes` of the ids."""
@@ -78,9 +79,10 @@ def check_aligned(
         ("y", pandas_axes(y), layout),
         ("weights", pandas_axes(weights), layout if len(getattr(X, "shape", ())) < 3 else ("fits", "rows")),
         ("groups", pandas_axes(groups), ()),
+        ("ridge", pandas_axes(ridge)[-1:], ("targets" if multi_target else "fits",)),
         ("the cluster ids", clusters, ("fits", "rows")),
     ]:
-        for axis, labels in zip(of_frame if len(axes) == 2 else ("rows",), axes):
+        for axis, labels in zip(of_frame if len(axes) == 2 or argument == "ridge" else ("rows",), axes):
             other, expected = first.setdefault(axis, (argument, labels))
             # Unequal lengths either broadcast, or get the error about shapes.
             if len(labels) == len(expected) and not _same(labels, expected):

@@ -99,7 +99,7 @@ def prepare(
     _check_flag(intercept, "intercept")
     given = X, y
     X, y, multi_target = _design_and_targets(X, y, multi_target)
-    check_aligned(*given, multi_target=multi_target, weights=weights, groups=groups, clusters=cluster_axes)
+    check_aligned(*given, multi_target=multi_target, weights=weights, groups=groups, clusters=cluster_axes, ridge=ridge)
     (*leading, n, _), p, k = X[0].shape, width(X), width(y)
     shapes = {"X": tuple(leading), "y": y[0].shape[:-2]}
     if weights is not None:

@@ -1,10 +1,11 @@
 """Guarding against a caller who writes to the memory that a frame wraps, after handing the frame over.
 
-Copying a large table's numbers would double its memory, so a result keeps their checksums instead.
+Copying a large table's numbers would double its memory, so for such a table a result keeps their checksums instead.
 """
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -16,6 +17,10 @@ from jaxlsq._tables.numeric import as_numbers
 
 # A block of 8-byte words that stays in the cache. Its sides are odd, so flipping every sign does not cancel in a sum.
 BLOCK = (127, 511)
+# A frame of up to this many cells is copied, which takes under a millisecond.
+COPIED_CELLS = 1 << 20
+# Polars and PyArrow are copied a column at a time, which for thousands of responses would take longer than the fit.
+COPIED_COLUMNS = 256
 
 
 def with_own_copies(frame: Frame, names: Iterable[Name]) -> Frame:
@@ -23,12 +28,13 @@ def with_own_copies(frame: Frame, names: Iterable[Name]) -> Frame:
     native, backend = frame.to_native(), frame.implementation
     if backend.is_polars():  # only numbers can wrap foreign memory, and `clone` would share it
         numbers = [name for name in names if _holds_numbers(frame.get_column(name))]
-        native = native.with_columns([native[name].gather(np.arange(len(native))) for name in numbers])
+        native = native.with_columns([_polars_copy(native[name]) for name in numbers])
     elif backend.is_pyarrow():
+        pa = backend.to_native_namespace()
         for index in map(native.column_names.index, names):
-            if chunks := native.column(index).chunks:
-                copy = backend.to_native_namespace().concat_arrays(chunks)
-                native = native.set_column(index, native.field(index), copy)
+            array = native.column(index)
+            copy = pa.chunked_array([pa.concat_arrays([chunk]) for chunk in array.chunks], array.type)
+            native = native.set_column(index, native.field(index), copy)
     else:
         native = native.copy(deep=False)
         for index in map(native.columns.tolist().index, names):
@@ -36,8 +42,18 @@ def with_own_copies(frame: Frame, names: Iterable[Name]) -> Frame:
     return nw.from_native(native)
 
 
-def guard(frame: Frame, names: Iterable[Name], read: Mapping[Name, np.ndarray]) -> tuple[Frame, dict[Name, int]]:
+def _polars_copy(series: Any) -> Any:
+    # Joining two chunks copies several times as fast as gathering.
+    return series.head(1).append(series.slice(1)).rechunk() if len(series) > 1 else series.gather(range(len(series)))
+
+
+def guard(frame: Frame, names: Collection[Name], read: Mapping[Name, np.ndarray]) -> tuple[Frame, dict[Name, int]]:
     """A frame to keep, and the checksums of the named columns that it may still share. Some are `read` already."""
+    if len(frame) * len(frame.columns) <= COPIED_CELLS:
+        if frame.implementation.is_pandas():
+            return nw.from_native(frame.to_native().copy()), {}
+        if len(names) <= COPIED_COLUMNS:
+            return with_own_copies(frame, names), {}
     others = {name: column(frame, name) for name in names if name not in read}
     numbers = {**read, **{name: as_numbers(series) for name, series in others.items() if _holds_numbers(series)}}
     if frame.implementation.is_pandas():  # the text and categories of the other libraries cannot be written to

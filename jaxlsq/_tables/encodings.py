@@ -102,7 +102,7 @@ def storage_type(series: Series) -> Any:
     kind = native.type if series.implementation.is_pyarrow() else native.dtype
     if series.implementation.is_pandas() and hasattr(kind, "categories"):
         return "category", str(kind.categories.dtype)
-    return str(kind)
+    return str(kind), series.dtype  # pandas' objects may be text or anything else
 
 
 def nan_as_null(series: Series) -> Series:

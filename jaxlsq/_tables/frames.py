@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from jaxlsq._rows.labels import library_of
 from jaxlsq._tables.encodings import Series, decoded, nan_as_null
 
 Frame: TypeAlias = "nw.DataFrame[Any]"
@@ -21,6 +22,8 @@ Backend: TypeAlias = Any
 
 def as_frame(data: Any) -> "Frame | None":
     """`data` as a frame in memory, or None if it is not one."""
+    if library_of(data) == "polars":
+        _check_polars(nw.dependencies.get_polars().__version__)
     if (pa := nw.dependencies.get_pyarrow()) and isinstance(data, pa.RecordBatch):
         data = pa.Table.from_batches([data])
     elif nw.dependencies.is_polars_lazyframe(data):
@@ -31,6 +34,12 @@ def as_frame(data: Any) -> "Frame | None":
         data = data.clone()
     frame = nw.from_native(_with_distinct_names(data), eager_only=True, pass_through=True)
     return frame if isinstance(frame, nw.DataFrame) else None
+
+
+def _check_polars(version: str) -> None:
+    """Earlier versions crash the process when they hand dates to NumPy 2."""
+    if version.startswith(("0.", "1.0.")):
+        raise ImportError(f"jaxlsq needs Polars 1.1 or newer, and this is {version}: pip install --upgrade polars")
 
 
 def _with_distinct_names(data: Any) -> Any:

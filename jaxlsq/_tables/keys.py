@@ -80,13 +80,23 @@ def _code_values(series: Series) -> Coded:
         if example.min() >= 0:
             break
     used = np.flatnonzero(example >= 0)
+    code = np.zeros(size, np.int32)
     if len(used) > 1:
-        used = used[_sort_order(series[example[used]])]
+        distinct = series[example[used]]
+        if _holds_date_objects(distinct):  # Python neither equates nor orders dates and times with and without a zone
+            instants = _code_values(new_series("", as_numbers(distinct), series.implementation))
+            code[used] = instants.codes
+            return Coded(code[ids], example[used[instants.examples]])
+        used = used[_sort_order(distinct)]
     if np.array_equal(used, np.arange(size)):
         return Coded(ids, example)
-    code = np.zeros(size, np.int32)
     code[used] = np.arange(len(used))
     return Coded(code.take(ids, mode="clip"), example[used])
+
+
+def _holds_date_objects(series: Series) -> bool:
+    is_object = series.implementation.is_pandas() and series.to_native().dtype == object
+    return is_object and all(isinstance(value, datetime.date) for value in series.drop_nulls())
 
 
 def _identify(series: Series) -> np.ndarray:
@@ -144,7 +154,9 @@ def _sort_order(keys: Series) -> np.ndarray:
     """The order of distinct keys. Categories that have an order of their own keep it."""
     backend, native = keys.implementation, keys.to_native()
     if backend.is_polars():
-        return native.arg_sort(nulls_last=True).to_numpy()
+        # Before Polars 1.32, categories sort in the order in which they were first read.
+        plain = without_categories(keys) if keys.dtype == nw.Categorical else keys
+        return plain.to_native().arg_sort(nulls_last=True).to_numpy()
     if backend.is_pyarrow():
         import pyarrow as pa
         import pyarrow.compute as pc

@@ -153,13 +153,13 @@ def _in_memory(
     if clusters is not None:
         cov = Cluster(code_keys([column(frame, clusters)]).codes)
     elif isinstance(cov, Cluster):
-        check_aligned(frame.to_native(), multi_target=False, clusters=getattr(cov, "axes", ()), name="the frame")
+        check_aligned(frame.to_native(), multi_target=False, clusters=cov.axes, name="the frame")
     elif isinstance(cov, HAC) and ranks is not None:
         cov = ByPeriod(cov, ranks[order])
 
     if windows and order_by is not None:  # every table of windows is labelled with it
         frame = edits.with_own_copies(frame, [order_by])
-    named = [*variables.columns, *by, *(name for name in (weights, label) if name is not None)]
+    named = dict.fromkeys([*variables.columns, *by, *(name for name in (weights, label) if name is not None)])
     # A formula's terms are computed, so its columns have to be read once more.
     read = dict(zip(variables.columns, [*design.y, *design.X.columns])) if type(variables) is Variables else {}
     frame, checksums = edits.guard(frame, named, read)

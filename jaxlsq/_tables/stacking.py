@@ -38,14 +38,13 @@ def stacked_keys(parts: Sequence[Series]) -> Series:
     examples = [comparable(keys.drop_nulls().head(1)) for keys in parts]
     for index, example in enumerate(examples):  # the libraries would turn 7 into "7", or keep the two apart
         check_comparable(name, itertools.chain(*examples[:index]), example)
-    typical = next((keys for keys, example in zip(parts, examples) if example), parts[0])
-    parts = [keys if example else _nulls(len(keys), typical) for keys, example in zip(parts, examples)]
-    if len(set(map(storage_type, parts))) > 1:
-        parts = [without_categories(keys) for keys in parts]
-    if len(set(map(storage_type, parts))) > 1:
-        parts = _in_one_type(parts, next(itertools.chain(*examples)))
+    filled = [index for index, example in enumerate(examples) if example] or [0]
+    alike = dict(zip(filled, _in_one_type([parts[index] for index in filled], examples[filled[0]])))
+    parts = [alike[i] if i in alike else _nulls(len(keys), alike[filled[0]]) for i, keys in enumerate(parts)]
+    if any(keys.dtype.is_float() for keys in parts):
+        _check_not_rounded(parts)
     joined = stacked([keys.to_frame() for keys in parts]).get_column(name)
-    if joined.dtype.is_float():
+    if joined.dtype.is_float():  # as signed and unsigned integers may become
         _check_not_rounded(parts)
     return joined
 
@@ -63,10 +62,14 @@ def _nulls(count: int, like: Series) -> Series:
     return nw.from_native(nulls, series_only=True).alias(like.name)
 
 
-def _in_one_type(parts: Sequence[Series], example: Any) -> Sequence[Series]:
+def _in_one_type(parts: Sequence[Series], example: list[Any]) -> Sequence[Series]:
     """Settle the differences that the libraries refuse, or settle wrongly."""
     backend = parts[0].implementation
-    if isinstance(example, Instant):
+    if len(set(map(storage_type, parts))) > 1:
+        parts = [without_categories(keys) for keys in parts]
+    if len(set(map(storage_type, parts))) == 1:
+        return parts
+    if isinstance(example[0], Instant):
         return _in_one_zone(parts)
     if backend.is_pandas():  # which falls back on Python's objects
         return parts

@@ -9,6 +9,15 @@ import pyarrow as pa
 from tests.oracle import D_X, D_Y
 
 MAKERS = {"pandas": pd.DataFrame, "polars": pl.DataFrame, "pyarrow": pa.table}
+# From a PyArrow table, to each way that a library has of storing it.
+LIBRARIES = {
+    "pyarrow": lambda table: table,
+    "polars": pl.from_arrow,
+    "pandas": lambda table: table.to_pandas(),
+    "pandas-arrow": lambda table: table.to_pandas(types_mapper=pd.ArrowDtype),
+    "pandas-nullable": lambda table: table.to_pandas().convert_dtypes(),
+    "pandas-object": lambda table: table.to_pandas().astype(object),
+}
 # "b" is the small shared data set, and "a" is the same with y doubled.
 SHUFFLE = [7, 0, 3, 9, 5, 1, 8, 4, 2, 6]
 TWO = {

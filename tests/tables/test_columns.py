@@ -13,19 +13,11 @@ import pytest
 from jaxlsq import regress
 from jaxlsq._tables.keys import code_keys, distinct_keys
 from tests.oracle import D_X, D_Y
-from tests.tables.helpers import close, values
+from tests.tables.helpers import LIBRARIES, close, values
 
 DAYS = [dt.date(2024, 2, 27) + dt.timedelta(day) for day in range(5)]
 MIDNIGHTS = [dt.datetime.combine(day, dt.time()) for day in DAYS]
 FIRST_DAY = (DAYS[0] - dt.date(1970, 1, 1)).days
-LIBRARIES = {
-    "pyarrow": lambda table: table,
-    "polars": pl.from_arrow,
-    "pandas": lambda table: table.to_pandas(),
-    "pandas-arrow": lambda table: table.to_pandas(types_mapper=pd.ArrowDtype),
-    "pandas-nullable": lambda table: table.to_pandas().convert_dtypes(),
-    "pandas-object": lambda table: table.to_pandas().astype(object),
-}
 # Three keys in ascending order.
 KEYS = {
     "text": pa.array(["", "Zoë", "a b"]),
@@ -39,11 +31,6 @@ KEYS = {
     "decimal": pa.array([Decimal("0.10"), Decimal("0.20"), Decimal("7.00")]),
     "category": pa.array(["a", "b", "c"]).dictionary_encode(),
 }
-
-
-@pytest.fixture(params=list(LIBRARIES))
-def load(request):
-    return LIBRARIES[request.param]
 
 
 @pytest.mark.parametrize("kind", KEYS)
@@ -129,7 +116,7 @@ def test_booleans_and_nan_beside_null(load):
 
 def test_large_integers_are_not_rounded():
     x = [2**62 + step for step in range(5)] + [None]
-    for data in (pl.DataFrame({"x": x, "y": [*D_Y, 0]}), pd.DataFrame({"x": pd.array(x, "Int64"), "y": [*D_Y, 0]})):
+    for data in (pl.DataFrame({"x": x, "y": [*D_Y, 0.0]}), pd.DataFrame({"x": pd.array(x, "Int64"), "y": [*D_Y, 0]})):
         np.testing.assert_allclose(regress(data, y="y", x="x").fit.coef, [0.8])
         np.testing.assert_allclose(regress(data, "y ~ x + I(x > 0)").fit.coef, [0.8, np.nan])
 
@@ -201,3 +188,76 @@ def test_dates_never_stand_in_for_numbers(model):
     with pytest.raises(TypeError, match="'x' holds numbers here but dates elsewhere"):
         regress([dates, years], **model)
     close(regress(dates, **model).predict(pl.DataFrame({"x": [np.nan]})), None, [None])
+
+
+def test_a_null_in_several_integer_responses_is_dropped(load):
+    y = pa.array([*D_Y.astype(int), None])
+    data = load(pa.table({"x": range(6), "a": y, "b": y}))
+    for result in (regress(data, y=["a", "b"], x="x"), regress([data[:2], data[2:]], y=["a", "b"], x="x")):
+        close(result.tidy(), "estimate", [1.4, 0.8] * 2)
+
+
+@pytest.mark.parametrize("formula", ["a + b ~ center(x)", "a + b ~ C(x)"])
+def test_a_null_inside_a_term_drops_the_row_for_several_responses(load, formula):
+    data = load(pa.table({"x": [0, 0, 2, 2, None], "a": [1, 3, 5, 7, 99], "b": [1, 3, 5, 7, 99]}))
+    close(regress(data, formula).glance(), "sse", [4, 4])
+
+
+def test_responses_of_unlike_types_stay_exact(load):
+    table = pa.table({"x": [*D_X, 5], "long": [2**60 + int(y) for y in (*D_Y, 0)], "gappy": [*D_Y, None]})
+    result = regress(load(table), y=["long", "gappy"], x="x")
+    np.testing.assert_allclose(result.fit.coef, [[1 / 35], [0.8]])
+
+
+@pytest.mark.parametrize("digits", [0, 12])
+def test_long_decimals_keep_their_last_digit(load, digits):
+    x = pa.array([Decimal(2**60 + 2**40 * step).scaleb(-digits) for step in range(5)] + [None])
+    result = regress(load(pa.table({"x": x, "y": [*D_Y, 0]})), y="y", x="x")
+    np.testing.assert_allclose(result.fit.coef, [0.8 * 10**digits / 2**40], rtol=1e-12)
+
+
+@pytest.mark.skipif(not hasattr(pl, "Int128"), reason="this Polars has no such type")
+def test_128_bit_integers_are_exact_or_refused():
+    def slope(origin):
+        x = pl.Series([origin + 1000 * step for step in range(5)] + [None], dtype=pl.Int128)
+        return regress(pl.DataFrame({"x": x, "y": [*D_Y, 0.0]}), y="y", x="x").fit.coef
+
+    np.testing.assert_allclose(slope(2**60), [0.8e-3], rtol=1e-13)
+    with pytest.raises(ValueError, match=r"'x' holds numbers near 1.27e\+30 .* subtract"):
+        slope(2**100)
+
+
+@pytest.mark.parametrize("library", ["pyarrow", "polars", "pandas-arrow"])
+@pytest.mark.parametrize("kind", [pa.time64("ns"), pa.duration("ns")], ids=str)
+def test_times_a_nanosecond_apart(library, kind):
+    noon = 43_200 * 10**9
+    data = LIBRARIES[library](pa.table({"t": pa.array([*range(noon, noon + 5), None], kind), "y": [*D_Y, 0]}))
+    np.testing.assert_allclose(regress(data, y="y", x="t").fit.coef, [0.8 * 2 * noon], rtol=1e-11)
+    close(regress(data, y="y", x=[], by="t").predict(data), None, [*D_Y, 0])
+
+
+RARE_KEYS = {
+    "float16": pa.array(np.float16([2, 1, 2])),
+    "decimal": pa.array([Decimal(2), Decimal(1), Decimal(2)]),
+    "decimal256": pa.array([Decimal(2), Decimal(1), Decimal(2)], pa.decimal256(50, 2)),
+    "string_view": pa.array(["2020-02", "2020-01", "2020-02"], pa.string_view()),
+    "dates in a dictionary": pa.array([DAYS[1], DAYS[0], DAYS[1]]).dictionary_encode(),
+    "text in a dictionary": pa.array(["2020-02", "2020-01", "2020-02"]).dictionary_encode(),
+} | ({"decimal32": pa.array([2, 1, 2], pa.decimal32(3))} if hasattr(pa, "decimal32") else {})
+
+
+@pytest.mark.parametrize("library", ["pyarrow", "pandas-arrow"])
+@pytest.mark.parametrize("kind", RARE_KEYS)
+def test_rare_types_group_and_order(library, kind):
+    data = LIBRARIES[library](pa.table({"k": RARE_KEYS[kind], "y": [3, 1, 5]}))
+    grouped = regress(data, y="y", x=[], by="k")
+    close(grouped.tidy(), "estimate", [1, 4])
+    close(grouped.predict(data), None, [4, 1, 4])
+    assert None not in values(grouped.glance(), "k")
+    close(regress(data, y="y", x=[], order_by="k", window=1).tidy(), "estimate", [1, 3, 5])
+
+
+def test_an_old_polars_is_refused(monkeypatch):
+    monkeypatch.setattr(pl, "__version__", "1.0.0")
+    with pytest.raises(ImportError, match=r"needs Polars 1\.1"):
+        regress(pl.DataFrame({"y": D_Y}), y="y", x=[])

@@ -3,7 +3,9 @@
 import io
 import os
 import sys
+from decimal import Decimal
 
+import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -173,3 +175,48 @@ def test_dask_with_empty_partitions_and_a_formula(table):
     formula = "y ~ a + C(s, levels=['p', 'q', 'r'])"
     result = regress(frame.loc[frame.index >= 80], formula, by="g")
     assert_same(result, regress(table[80:], formula, by="g"))
+
+
+def test_two_models_on_one_dask_frame_have_their_own_tasks(table):
+    frame, keys = dd.from_pandas(table, npartitions=2), []
+
+    def scheduler(graph, wanted, **options):
+        keys.append(wanted)
+        return dask.get(graph, wanted)
+
+    with dask.config.set(delayed_pure=True, scheduler=scheduler):
+        for x in "ab":
+            assert_same(regress(frame, y="y", x=x), regress(table, y="y", x=x))
+    assert keys[0] != keys[1]
+
+
+MIDNIGHTS, LETTERS, COUNTS = pa.array([0, 86_400], pa.timestamp("s", "UTC")), pa.array(["a", "b"]), pa.array([0, 1])
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (MIDNIGHTS, MIDNIGHTS.cast(pa.timestamp("ns", "Asia/Tokyo"))),
+        (MIDNIGHTS, MIDNIGHTS.cast(pa.timestamp("ms"))),
+        (MIDNIGHTS, pa.array([0, 1], pa.date32())),
+        (LETTERS, LETTERS.dictionary_encode()),
+        (LETTERS.dictionary_encode(), pa.DictionaryArray.from_arrays(np.int8([0, 1]), LETTERS, ordered=True)),
+        (COUNTS, COUNTS.dictionary_encode()),
+        (COUNTS, pa.array([Decimal("0.0"), Decimal("1.0")])),
+        (COUNTS, pa.array([False, True])),
+    ],
+    ids=lambda keys: str(keys.type),
+)
+def test_a_key_may_change_how_it_is_stored(load, first, second):
+    parts = [(first, [0, 2]), (second, [2, 4]), (pa.nulls(2, pa.float64()), [7, 7])]
+    batches = [load(pa.table({"k": keys, "y": y})) for keys, y in parts]
+    for stream in (batches, batches[::-1]):
+        result = regress(stream, y="y", x=[], by="k")
+        close(result.tidy(), "estimate", [1, 3, 7])
+        close(result.predict(batches[1]), None, [1, 3])
+
+
+def test_a_date_beyond_nanoseconds_does_not_wrap_around():
+    keys = [pa.array([0], pa.timestamp("ns")), pa.array([2_000_000], pa.date32())]
+    with pytest.raises(TypeError, match="beyond their range"):
+        regress([pa.table({"k": key, "y": [1]}) for key in keys], y="y", x=[], by="k")

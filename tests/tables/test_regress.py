@@ -109,7 +109,8 @@ def test_several_responses_drop_rows_one_by_one(make):
 
 
 def test_bad_groups_are_data(make):
-    data = {"g": [0] * 5 + [1] + [2] * 2 + [3, 4], "x": [*D_X, 1, 0, 1, None, np.inf], "y": [*D_Y, 1, 1, 3, 1, 1]}
+    data = {"g": [0] * 5 + [1] + [2] * 2 + [3, 4], "x": [*D_X, 1.0, 0.0, 1.0, None, np.inf]}
+    data["y"] = np.r_[D_Y, 1, 1, 3, 1, 1]
     result = regress(make(data), **XY, by="g")
     assert values(result.glance(), "status") == ["OK", "RANK_DEFICIENT", "OK", "TOO_FEW_ROWS", "INVALID_INPUT"]
     close(result.tidy(), "estimate", [1.4, 0.8, 1, None, 1, 2, None, None, None, None])
@@ -118,7 +119,7 @@ def test_bad_groups_are_data(make):
 
 def test_a_missing_weight_drops_its_row(make):
     for weights in ([1, 1, 1, 1, 1, None, 0], [1.0] * 5 + [np.nan, None]):
-        result = regress(make({"x": [*D_X, 9, 9], "y": [*D_Y, 0, 0], "w": weights}), **XY, weights="w")
+        result = regress(make({"x": np.r_[D_X, 9, 9], "y": np.r_[D_Y, 0, 0], "w": weights}), **XY, weights="w")
         close(result.tidy(), "estimate", [1.4, 0.8])
         assert values(result.glance(), "dropped") == [2]
 
