@@ -1,6 +1,7 @@
 """Some of the fits of a batch: `fit[index]`."""
 
 import dataclasses
+import numbers
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -49,6 +50,8 @@ def _at_traced(leaf: Array, at: tuple[Any, ...], fill: Any) -> Array:
 def _entries(index: Any, batch: tuple[int, ...]) -> tuple[list[Any], tuple[int, ...]]:
     """The index with an Ellipsis and with masks as positions, and the shape that it gives."""
     given = [_as_entry(entry) for entry in (index if isinstance(index, tuple) else (index,))]
+    if len(given) > 1 and any(type(entry) is bool for entry in given):  # NumPy and JAX place its axis differently
+        raise IndexError("a single True or False must be the whole index of a fit; use None to add an axis")
     concrete = (np.zeros(entry.shape, entry.dtype) if is_traced(entry) else entry for entry in given)
     try:
         # NumPy checks the index for JAX too, which would clamp one that is out of range.
@@ -96,7 +99,7 @@ def _kind_after(kind: Kind, entries: list[Any], places: dict[str, int], batch: t
     """An axis keeps its role if it is still an axis of its own, and still stands where that role is looked for."""
     # To see where NumPy puts each axis, index an array in which an axis's size tells its role.
     sizes = {SERIES: 2, TARGETS: 3}
-    probe = [entry if entry is None else True if type(entry) is bool else _first(entry) for entry in entries]
+    probe = [None if entry is None or type(entry) is bool else _first(entry) for entry in entries]
     arrays = [place for place, entry in enumerate(entries) if np.ndim(entry)]
     for role, place in places.items():
         if arrays == [place] and entries[place].ndim == 1:
@@ -132,7 +135,7 @@ def for_rows(fit: "Fit", lag: Any = 0) -> "Fit":
             f"this fit has lost either its axis of {SERIES} or that of {TARGETS}, as in jax.tree.map or vmap, and "
             "cannot tell which; pick members with fit[index], which also takes a traced index"
         )
-    if not fit._kind.consecutive and np.any(lag):
+    if not fit._kind.consecutive and isinstance(lag, numbers.Integral) and int(lag) > 0:
         raise ValueError(
             f"lag is {lag}, but the index that picked these windows skipped or reordered rows; use the lag on the "
             "whole fit, or on a slice of it, and then index the result"

@@ -47,11 +47,7 @@ def _codec(name: str) -> Codec:
 
 
 def restore(format: int, name: str, data: Any) -> Any:
-    """Rebuild a stored result from its format number, its class's name and its plain data. `pickle.load` calls this.
-
-    >>> restore(2, "HAC", {"lags": 3})
-    HAC(lags=3, correction=False)
-    """
+    """Rebuild a stored result from its format number, its class's name and its plain data. `pickle.load` calls this."""
     check_format(format, name)
     return _codec(name).restore(data)
 

@@ -6,6 +6,7 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from jaxlsq._stored.plain import from_fields
 from jaxlsq._tables.design import Variables
 from jaxlsq._tables.frames import Frame, Name, Series, column
 from jaxlsq._tables.result import Regression
@@ -27,14 +28,14 @@ def store_regression(result: Regression) -> dict[str, Any]:
 def restore_regression(plain: dict[str, Any]) -> Regression:
     keys = [nw.from_native(native, series_only=True).alias(name) for name, native in plain["keys"]]
     if isinstance(rows := plain["rows"], dict):
-        rows = Sample(**rows | {"frame": nw.from_native(rows["frame"], eager_only=True), "keys": keys})
+        rows = from_fields(Sample, rows | {"frame": nw.from_native(rows["frame"], eager_only=True), "keys": keys})
     library = nw.Implementation.from_backend(plain["library"])
     return Regression(plain["fit"], _restore_variables(plain["variables"]), keys, library, rows, plain["window"])
 
 
 def _restore_variables(plain: dict[str, Any]) -> Variables:
     if "right" not in plain:
-        return Variables(**plain)
+        return from_fields(Variables, plain)
     from jaxlsq._tables.formula import FormulaVariables  # needs an extra
 
     return FormulaVariables.from_plain(plain)
@@ -42,7 +43,7 @@ def _restore_variables(plain: dict[str, Any]) -> Variables:
 
 def _store_sample(rows: Sample, variables: Variables) -> dict[str, Any]:
     named = {*variables.columns, *(key.name for key in rows.keys)}
-    named |= {rows.weights, rows.order_by, getattr(rows, "clusters", None)} - {None}
+    named |= {rows.weights, rows.order_by, rows.clusters} - {None}
     fields = {name: value for name, value in rows._asdict().items() if name != "keys"}
     return fields | {"frame": _only(rows.frame, [name for name in rows.frame.columns if name in named])}
 

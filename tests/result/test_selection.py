@@ -45,7 +45,7 @@ def made(name):
 def indices(shape):
     """Any mixture of what NumPy takes, right or wrong for this shape."""
     positions = arrays.arrays(int, st.sampled_from([(0,), (1,), (2,), (2, 1)]), elements=st.integers(-2, 2))
-    masks = arrays.arrays(bool, st.sampled_from([shape, shape[:1], shape[-1:], shape[-2:], ()]))
+    masks = arrays.arrays(bool, st.sampled_from([shape, shape[:1], shape[-1:], shape[-2:]]))
     entry = st.one_of(st.integers(-2, 3), st.slices(4), st.none(), st.just(...), positions, masks)
     return st.lists(entry, max_size=len(shape) + 1).map(tuple)
 
@@ -104,6 +104,14 @@ def test_axes_keep_their_meaning_only_where_they_still_have_it():
         assert_allclose(part.predict(X, groups), expected, 1e-9, strict=True)
     # NumPy moves the axis of an array to the front when a slice parts it from an integer.
     assert_allclose(made("three axes")[0, :, [3, 1]].predict(X, CODES), lines[CODES, :, rows].T[[3, 1]], 1e-8)
+
+
+def test_a_single_fit_takes_its_own_mask():
+    one = made("targets")[0]
+    assert one[one.ok].params.shape == (1, 3) and one[~one.ok].params.shape == (0, 3)
+    assert_array_equal(made("targets")[True].predict(X), made("targets").predict(X)[None], strict=True)
+    with pytest.raises(IndexError, match="whole index"):
+        made("targets")[True, [0]]
 
 
 def test_windows_stay_aligned_with_their_rows():
