@@ -205,3 +205,13 @@ def test_old_pickles_need_none_of_the_old_modules(tmp_path):
         old.test_old_options_and_test_results_load()
     """
     run(code, tmp_path)
+
+
+def test_an_edit_before_storing_does_not_pass_for_the_fitted_data():
+    values = np.c_[y, X]
+    result = regress(pd.DataFrame(values, columns=["y", "a", "b"], copy=False), y="y", x=["a", "b"])
+    residuals, early = result.augment()["residual"], again(result)
+    values[0, 0] += 100
+    assert_array_equal(early.augment()["residual"], residuals)
+    with pytest.raises(ValueError, match="'y'"):
+        again(result).augment()
