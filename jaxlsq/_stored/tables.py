@@ -67,5 +67,6 @@ def _alone(series: Series) -> Any:
     if series.implementation.is_pyarrow():
         return native.take(np.arange(len(native)))
     if series.implementation.is_polars():
-        return native
+        # Older versions write out every buffer that text points into. Joining makes new ones.
+        return native + "" if series.dtype == nw.String else native
     return library.Series(native.array.take(np.arange(len(native))), name=series.name, dtype=native.dtype)
