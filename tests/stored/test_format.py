@@ -20,6 +20,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 import jaxlsq
 from jaxlsq import HAC, Cluster, fit, fit_groups, moments, regress
 from jaxlsq._stored.migrations import OLD_NAMES
+from jaxlsq._tables import edits
 from tests.stored import cases
 from tests.stored.cases import CODES, TABLE, X, Y, y
 
@@ -101,6 +102,12 @@ def test_a_copy_keeps_every_column():
     assert all(duplicate(result).augment().equals(result.augment()) for duplicate in (copy.copy, copy.deepcopy))
 
 
+@pytest.fixture
+def uncopied(monkeypatch):
+    """Treat a small frame as a large one, which a result shares with the caller and guards by checksums."""
+    monkeypatch.setattr(edits, "COPIED_CELLS", 0)
+
+
 def private_table(library):
     """The first rows of a table in which all that the model does not need says "secret"."""
     rows = 20_000
@@ -123,7 +130,7 @@ def private_table(library):
 
 
 @pytest.mark.parametrize("library", ["pandas", "pandas on arrow", "polars", "polars categories", "arrow", "arrow view"])
-def test_a_regression_stores_only_what_its_model_names(library):
+def test_a_regression_stores_only_what_its_model_names(library, uncopied):
     table = private_table(library)
     result = regress(table, "y ~ log(a)", by="firm", weights="w", cov=Cluster("plant"))
     stored = pickle.dumps(result)
@@ -207,7 +214,7 @@ def test_old_pickles_need_none_of_the_old_modules(tmp_path):
     run(code, tmp_path)
 
 
-def test_an_edit_before_storing_does_not_pass_for_the_fitted_data():
+def test_an_edit_before_storing_does_not_pass_for_the_fitted_data(uncopied):
     values = np.c_[y, X]
     result = regress(pd.DataFrame(values, columns=["y", "a", "b"], copy=False), y="y", x=["a", "b"])
     residuals, early = result.augment()["residual"], again(result)
