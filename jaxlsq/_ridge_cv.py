@@ -8,14 +8,19 @@ import numpy as np
 
 from jaxlsq._reduce.plan import Plan
 from jaxlsq._result.fit import Fit, make_fit
-from jaxlsq._rows.arrays import as_array, is_traced, namespace
+from jaxlsq._rows.arrays import as_array, is_jax, is_traced
 from jaxlsq._rows.problem import Problem, prepare
-from jaxlsq._rows.types import Array, Model, Rows
+from jaxlsq._rows.types import FLOAT64, Array, Model, Rows
+from jaxlsq._rows.words import to_words
 from jaxlsq._run.blocks import on_whole_fits
+from jaxlsq._run.devices import with_auto_axes
 from jaxlsq._run.dispatch import run_whole_fits, shares_design, solve
 from jaxlsq._run.sealed import sealed
 from jaxlsq._solve.leave_one_out import BestPenalty
 from jaxlsq._solve.solution import Solution, ridge_df
+
+# A smaller penalty may be zero in the working precision.
+SMALLEST = np.finfo(np.float32).tiny
 
 
 def ridge_cv(
@@ -42,7 +47,7 @@ def ridge_cv(
         compute_dtype=compute_dtype, also=penalties,
     )  # fmt: skip
     n, p, k = problem.sizes
-    kernel = BestPenalty(wide=p + problem.model.intercept >= n)
+    kernel = BestPenalty(wide=p > n, maybe_zero=is_traced(penalties) or bool((np.asarray(penalties) < SMALLEST).any()))
     choose = functools.partial(run_whole_fits, kernel, functools.partial(_choose, kernel))
     # A ridge array with every penalty in the place of the groups.
     problem = problem._replace(ridge=penalties.reshape(*[1] * len(problem.batch), -1, 1))
@@ -52,7 +57,7 @@ def ridge_cv(
         best = choose(problem)
     else:
         best = choose(problem.unshared())[..., 0, 0][..., None, :]
-    chosen = problem._replace(ridge=namespace(penalties, best).take(penalties, best))
+    chosen = problem._replace(ridge=_pick(problem.ridge, best, len(problem.batch)))
     if k > len(penalties) and shares_design(problem):
         return make_fit(chosen, _solve_each_penalty(problem, penalties, best))
     return make_fit(chosen, solve(chosen))
@@ -62,8 +67,10 @@ def _check_penalties(penalties: Any) -> Array:
     penalties = as_array(penalties, "penalties")
     if penalties.ndim != 1 or not len(penalties):
         raise ValueError(f"penalties must be a list of one or more candidates, not of shape {penalties.shape}")
-    if not is_traced(penalties) and not (np.isfinite(values := np.asarray(penalties, float)) & (values >= 0)).all():
-        raise ValueError(f"penalties must be finite and not negative, but are {penalties}")
+    if not is_traced(penalties):
+        values = to_words(np.asanyarray(penalties), FLOAT64, 1)[0]
+        if not (np.isfinite(values) & (values >= 0)).all():
+            raise ValueError(f"penalties must be finite and not negative, but are {penalties}")
     return penalties
 
 
@@ -77,6 +84,13 @@ def _best(plan: Plan, options: tuple[BestPenalty, Model], rows: Rows, penalties:
     return on_whole_fits(kernel, plan, model, rows, penalties[..., None, :])
 
 
+def _pick(values: Array, best: Array, axis: int) -> Array:
+    """`take_along_axis` for the penalties' axis, which follows the batch axes."""
+    if not is_jax(values, best):
+        return np.take_along_axis(values, best, axis)
+    return with_auto_axes(functools.partial(jax.numpy.take_along_axis, axis=axis), axis, values, best)
+
+
 def _solve_each_penalty(problem: Problem, penalties: Array, best: Array) -> Solution:
     """With more targets than penalties, factorise once per penalty and let each target pick its own."""
     axis = len(problem.batch)
@@ -87,6 +101,6 @@ def _solve_each_penalty(problem: Problem, penalties: Array, best: Array) -> Solu
 
     def pick(leaf: Array) -> Array:
         index = best.reshape(*problem.batch, 1, 1, best.shape[-1], *[1] * (leaf.ndim - axis - 3))
-        return namespace(leaf, best).take_along_axis(leaf, index, axis).squeeze(axis)
+        return _pick(leaf, index, axis).squeeze(axis)
 
     return jax.tree.map(pick, solution._replace(factor=None, df_resid=df_resid))

@@ -35,6 +35,47 @@ def test_equals_scikit_learn(rng, p, k, intercept):
         np.testing.assert_allclose(chosen.df_resid[i], 20 - intercept - (squares / (squares + peer.alpha_)).sum(0))
 
 
+def test_zero_among_the_penalties():
+    """The leave-one-out errors are 133.6 and 114.0."""
+    x = [2, 3, 4, 7, 2, 6]
+    assert ridge_cv(np.c_[x, x], [0, 6, 3, 2, 7, 8], [0, 10]).ridge == 10
+
+
+def refitted_error(X, y, penalty):
+    """The same in exact arithmetic, which no penalty is too small for. Zero stands for its limit."""
+    fits = (exact_fit(np.delete(X, i, 0), np.delete(y, i), ridge=penalty or 1e-60).params for i in range(len(y)))
+    return sum((value - params[0] - row @ params[1:]) ** 2 for params, row, value in zip(fits, X, y))
+
+
+@pytest.mark.parametrize(("p", "compute_dtype"), [(4, "float64"), (4, "float32"), (12, "float64")])
+def test_zero_and_tiny_penalties_on_singular_designs(rng, p, compute_dtype):
+    X, penalties = rng.integers(-9, 10, (6, 2, 8, p)).astype(float), [0, 1e-20, 3, 300]
+    X[0, ..., 3] = X[0, ..., 1]
+    X[1, ..., :3] = np.arange(8)[:, None] % 3 == np.arange(3)  # a dummy trap
+    X[2, ..., 0] = 5
+    X[3] = X[3, ..., :2] @ rng.integers(-3, 4, (2, p))
+    X[4, ..., 2] = np.arange(8) == 3  # a row of leverage 1
+    X[5, :, 1] = X[5, :, 0]
+    X, noise = X.reshape(12, 8, p), np.tile([0.1, 20], 6)[:, None]
+    y = X[..., 1] + X[..., 3] + noise * rng.normal(size=(12, 8))
+    chosen = ridge_cv(X, y, penalties, compute_dtype=compute_dtype).ridge
+    assert chosen.min() < 1 < chosen.max()
+    for member in range(12):
+        errors = {penalty: refitted_error(X[member], y[member], penalty) for penalty in penalties}
+        assert errors[min(penalties, key=lambda penalty: abs(penalty - chosen[member]))] < 1.001 * min(errors.values())
+    assert chosen[8] > 0  # without a penalty, the other rows say nothing about that one
+
+
+def test_a_sum_rounded_to_float32_is_aliased_without_a_penalty(rng):
+    a, b, noise = rng.normal(size=(3, 40, 12)).astype(np.float32)
+    X, y = np.stack([a, b, a + b], -1), a - b + noise
+    errors = [
+        [refitted_errors(X[i, :, :p].astype(float), y[i], np.ones(12), [ridge])[0] for p, ridge in [(2, 0), (3, 5)]]
+        for i in range(len(X))
+    ]
+    assert ridge_cv(X, y, [0, 5]).ridge.tolist() == (5 * np.argmin(errors, 1)).tolist()
+
+
 def test_chosen_and_plain_ridge_agree():
     weights = [1, 2, 1, 3, 1]
     for result in (ridge_cv(D_X, D_Y, [2.0], weights=weights), fit(D_X, D_Y, weights=weights, ridge=2.0)):
@@ -61,7 +102,7 @@ def test_missing_rows_do_not_exist(rng, p):
     assert chosen.status.tolist() == [Status.OK, Status.OK, Status.TOO_FEW_ROWS]
 
 
-@pytest.mark.parametrize("penalties", [[], 1.0, [1.0, -1.0], [np.nan]])
+@pytest.mark.parametrize("penalties", [[], 1.0, [1.0, -1.0], [np.nan], np.ma.masked_equal([1.0, 2.0], 2)])
 def test_bad_penalties(penalties):
     with pytest.raises(ValueError, match="penalties must be"):
         ridge_cv(D_X, D_Y, penalties)

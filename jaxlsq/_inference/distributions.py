@@ -17,7 +17,7 @@ from jax.scipy.special import ndtri
 
 from jaxlsq._reduce.plan import Plan
 from jaxlsq._rows.arrays import is_jax
-from jaxlsq._rows.types import Array
+from jaxlsq._rows.types import FLOAT64, Array
 from jaxlsq._run.sealed import sealed
 from jaxlsq._run.workers import in_parallel
 
@@ -125,7 +125,9 @@ def _critical_kernel(plan: Plan, _: None, *operands: Array) -> Array:
         change = jnp.log(tail / target) * tail / (2 * K)
         return t * jnp.exp(change), jnp.abs(change) > tolerance
 
-    return _iterate(step, -ndtri(target / 2), MAX_STEPS).astype(operands[0].dtype)
+    with jax.enable_x64(plan.work == FLOAT64):  # or the constants of `ndtri` would be float64 in a TPU's code
+        normal = -ndtri(target / 2)
+    return _iterate(step, normal, MAX_STEPS).astype(operands[0].dtype)
 
 
 def _incomplete_beta(a: Array, b: Array, log_odds: Array) -> tuple[Array, Array]:

@@ -1,20 +1,30 @@
-"""The exact leave-one-out error of ridge at many penalties, from one eigendecomposition per fit."""
+"""The exact leave-one-out error of ridge at many penalties, from one eigendecomposition per fit.
+
+With rows scaled by √w, a row that is left out has the residual r/(1 − h), with h its leverage. Let the orthonormal
+columns U be the directions in which the design has the variances σ², and t = 1/(σ² + λ). Then
+
+    r = r₀ + λ·U(t·UᵀY)  and  1 − h = (1 − h₀) + λ·U²t,
+
+where r₀ and h₀ are those of the fit without a penalty. In this form nothing cancels, however small λ is. A row with
+h₀ = 1 has r₀ = 0, so λ drops out of its ratio; at λ = 0 the other rows cannot predict it, and the error is NaN.
+"""
 
 import dataclasses
-from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlsq._reduce import short_sums
 from jaxlsq._reduce.layouts import Whole
 from jaxlsq._reduce.tiles import centred, einsum
 from jaxlsq._rows.arrays import known
 from jaxlsq._rows.types import NAN, Array, Model
 from jaxlsq._solve.cholesky import factorise
 from jaxlsq._solve.first_pass import mean_centre
-from jaxlsq._solve.lanes import across_fits, add_diagonal, diagonal
-from jaxlsq._solve.promise import summation_error
+from jaxlsq._solve.lanes import across_fits, add_diagonal, diagonal, inner, transpose
+from jaxlsq._solve.orthogonal import leverage_error, orthogonalise, products
 
 # Residuals of one fit that are held at a time.
 RESIDUALS = 1 << 20
@@ -24,74 +34,118 @@ RESIDUALS = 1 << 20
 class BestPenalty:
     """A kernel that gives (fits, k): the index of the penalty with the least error."""
 
-    wide: bool  # there are no more rows than parameters, padding apart
+    wide: bool  # there are more columns than rows, padding apart
+    maybe_zero: bool  # a penalty is zero, or they are traced
 
     def __call__(self, layout: Whole, penalties: Array, model: Model) -> Array:
-        errors = leave_one_out(layout, penalties, model, self.wide)
-        return jnp.where(jnp.isnan(errors), np.float32("inf"), errors).argmin(-1).astype(jnp.int32)
+        errors = leave_one_out(layout, penalties, model, self.wide, self.maybe_zero)
+        return lax.argmin(jnp.where(jnp.isnan(errors), np.float32("inf"), errors), errors.ndim - 1, jnp.int32)
 
 
-def leave_one_out(layout: Whole, penalties: Array, model: Model, wide: bool) -> Array:
+class Unpenalised(NamedTuple):
+    residuals: Array  # (fits, n, k): r₀
+    freedom: Array  # (fits, n, 1): 1 − h₀, which is exactly 0 if it is within rounding of that
+
+
+class Spectrum(NamedTuple):
+    """σ² is the ratio of the last two, either of which may be 0."""
+
+    U: Array  # (fits, n, j)
+    variance: Array  # (fits, j)
+    scale: Array  # (fits, j)
+
+
+def leave_one_out(layout: Whole, penalties: Array, model: Model, wide: bool, maybe_zero: bool) -> Array:
     """(fits, k, penalties): Σ w·r², with each row's r from the fit without it. `penalties` is (fits, penalties)."""
-    Z, Y, w = map(known, centred(layout.tile, mean_centre(layout, model), model))
-    n, penalties, root = Z.shape[1], penalties.astype(w.dtype), jnp.sqrt(w)
-    # Scaled by √w, the intercept is the unit vector q, and the rest is made orthogonal to it.
-    q = known(root / jnp.sqrt(w.sum(1, keepdims=True))) if model.intercept else jnp.zeros_like(w)
-    Z, Y = (values * root[..., None] for values in (Z, Y))
-    Z, Y = (values - q[..., None] * (q[..., None] * values).sum(1, keepdims=True) for values in (Z, Y))
-    residuals = _by_rows(Z, Y, q, model) if wide else _by_columns(Z, Y, q, penalties, model)
+    centre = mean_centre(layout, model)
+    Z, Y, w = map(known, centred(layout.tile, centre, model))
+    penalties, root = penalties.astype(w.dtype), jnp.sqrt(w)[..., None]
+    Z, Y = Z * root, Y * root
 
-    def errors(penalties: Array) -> Array:
-        return (jnp.where(w[..., None] > 0, residuals(penalties), 0) ** 2).sum(1)
+    def squares(residuals: Array) -> Array:
+        return _column_squares(jnp.where(root > 0, residuals, 0))
 
-    at_once = max(1, RESIDUALS // (n * Y.shape[-1]))
+    at_zero = jnp.full_like(Y[:, 0], NAN)
+    if wide:  # the dual form, which solves such a fit, needs a penalty
+        plain, (U, variance, scale) = _by_rows(Z, Y, root, model)
+    else:
+        A, nobs = jnp.concatenate([root, Z], -1)[..., model.first :], (w > 0).sum(1, dtype=jnp.int32)
+        Q, R = orthogonalise(A, nobs, None, model)
+        plain, (U, variance, scale) = _unpenalised(Q, Y), _by_columns(Q, R, penalties, model)
+
+        def without_aliased_columns() -> Array:
+            """A penalised fit aliases nothing. Without a penalty, the precision that each column came in counts."""
+            residuals, freedom = _unpenalised(orthogonalise(A, nobs, centre.X, model)[0], Y)
+            return squares(jnp.where(freedom > 0, residuals / freedom, NAN))
+
+        if maybe_zero:
+            at_zero = lax.cond((penalties == 0).any(), without_aliased_columns, lambda: at_zero)
+    projected = products(U, Y)
+
+    def errors(penalty: Array) -> Array:
+        t = known(scale / (variance + penalty[:, None] * scale))
+        factor = jnp.where(plain.freedom > 0, penalty[:, None, None], 1)
+        residuals = plain.residuals + factor * einsum("fnj,fjk->fnk", U, t[..., None] * projected)
+        freedom = plain.freedom + factor * einsum("fnj,fj->fn", U * U, t)[..., None]
+        return jnp.where(penalty[:, None] == 0, at_zero, squares(residuals / freedom))
+
+    at_once = max(1, RESIDUALS // (Y.shape[1] * Y.shape[2]))
     return jnp.moveaxis(lax.map(errors, penalties.T, batch_size=at_once), 0, -1)
 
 
-def _by_columns(Z: Array, Y: Array, q: Array, penalties: Array, model: Model) -> Callable[[Array], Array]:
-    """The residual of a row left out is r/(1 − h), with h its leverage.
+def _column_squares(A: Array) -> Array:
+    return short_sums.over_rows(lambda rows: (rows * rows).sum(1), A)
 
-    The basis B makes both ZᵀZ and the penalty diagonal. It starts from the Cholesky factor at a penalty in the middle
-    of the range, since the eigenvectors of ZᵀZ itself would lose every column that is small beside another.
+
+def _unpenalised(Q: Array, Y: Array) -> Unpenalised:
+    freedom = 1 - (Q * Q).sum(-1, keepdims=True)
+    return _snapped(Y - einsum("fnj,fjk->fnk", Q, products(Q, Y)), freedom, leverage_error(Q))
+
+
+def _snapped(residuals: Array, freedom: Array, noise: Array) -> Unpenalised:
+    return Unpenalised(jnp.where(freedom > noise, residuals, 0), jnp.where(freedom > noise, freedom, 0))
+
+
+def _by_columns(Q: Array, R: Array, penalties: Array, model: Model) -> Spectrum:
+    """For the design QR. The σ² are the eigenvalues of K = RRᵀ, if R is without the intercept's row and column.
+
+    The eigenvectors of K itself would lose every column that is small beside another. So they come from (K + μ)⁻¹,
+    for a penalty μ in the middle of the range. The columns are sorted by size, so the rows of R are too, and Cholesky
+    minds no such scaling.
     """
+    first, eps = int(model.intercept), jnp.finfo(Q.dtype).eps
+    Q, R, p = Q[..., first:], R[:, first:, first:], Q.shape[-1] - first
+    if not p:
+        return Spectrum(Q, Q[:, 0], Q[:, 0])
     positive = penalties > 0
-    middle = jnp.exp(jnp.log(jnp.where(positive, penalties, 1)).sum(1) / jnp.maximum(positive.sum(1), 1))
-    p, error = Z.shape[-1], summation_error(jnp.int32(Z.shape[1]), Z.dtype)
+    middle = jnp.exp(jnp.log(jnp.where(positive, penalties, 1)).sum(1) / jnp.maximum(positive.sum(1, dtype=Q.dtype), 1))
+    middle = jnp.maximum(middle, jnp.sqrt(eps) * penalties.max(1))
 
-    def inverse_factor(gram: Array, penalty: Array) -> Array:
-        gram = add_diagonal(gram, jnp.maximum(penalty, 1e4 * p * error * diagonal(gram)))
-        return factorise(gram, error, jnp.zeros_like(gram[0]), jnp.int32(p)).inverse
+    def inverse(K: Array, middle: Array) -> Array:
+        """Zero in the rows of the columns that Q lacks. Rounding must not swamp what makes the rest definite."""
+        K = add_diagonal(K, jnp.where(diagonal(K) > 0, jnp.maximum(middle, p * eps * diagonal(K)), 0))
+        T = transpose(factorise(K, jnp.zeros_like(middle), jnp.zeros_like(K[0]), jnp.int32(p)).inverse)
+        return inner(T, T)
 
-    B = einsum("fni,fnj->fij", Z, Z)
-    if p:
-        T = across_fits(inverse_factor, model._replace(serial=False), p, 0, B, middle)
-        B = einsum("fij,fjl->fil", T, _eigh(einsum("fki,fkj->fij", T, T), model)[1])
-    U = einsum("fni,fij->fnj", Z, B)
-    fit_norm, penalty_norm, projected = (U * U).sum(1), (B * B).sum(1), einsum("fnj,fnk->fjk", U, Y)
-
-    def residuals(penalty: Array) -> Array:
-        share = known(1 / (fit_norm + penalty[:, None] * penalty_norm))
-        leverage = q * q + einsum("fnj,fj->fn", U * U, share)
-        return (Y - einsum("fnj,fjk->fnk", U, share[..., None] * projected)) / (1 - leverage)[..., None]
-
-    return residuals
+    K = einsum("fik,fjk->fij", R, R)
+    values, V = _eigh(across_fits(inverse, model._replace(serial=False), p, 0, K, middle), model)
+    values = jnp.maximum(values, 0)
+    return Spectrum(einsum("fni,fij->fnj", Q, V), jnp.maximum(1 - middle[:, None] * values, 0), values)
 
 
-def _by_rows(Z: Array, Y: Array, q: Array, model: Model) -> Callable[[Array], Array]:
-    """With as many columns as rows h is close to 1, so use a/diag(C) of the dual form, where nothing cancels."""
-    gram = einsum("fip,fjp->fij", Z, Z)
+def _by_rows(Z: Array, Y: Array, root: Array, model: Model) -> tuple[Unpenalised, Spectrum]:
+    """From the eigenvectors of ZZᵀ. Those with no variance span the residuals of the fit without a penalty."""
+    # The intercept is the unit vector q, and the rest is made orthogonal to it.
+    q = known(root / jnp.sqrt(_column_squares(root))[:, None]) if model.intercept else jnp.zeros_like(root)
+    Z, Y = (values - q * products(q, values) for values in (Z, Y))
+    gram, kind = einsum("fip,fjp->fij", Z, Z), jnp.finfo(Z.dtype)
     # Lifting q above every eigenvalue separates it from the null space, and makes it the last eigenvector.
-    lift = 2 * jnp.trace(gram, 0, 1, 2) + jnp.finfo(Z.dtype).tiny
-    values, V = _eigh(gram + lift[:, None, None] * q[..., None] * q[:, None], model)
-    V = V.at[..., -1].multiply(~q.any(1, keepdims=True))
-    projected = einsum("fnj,fnk->fjk", V, Y)
-
-    def residuals(penalty: Array) -> Array:
-        # Without a penalty, the other rows are too few to predict the one left out.
-        share = 1 / (jnp.maximum(values, 0) + jnp.where(penalty > 0, penalty, NAN)[:, None])
-        return einsum("fnj,fjk->fnk", V, share[..., None] * projected) / einsum("fnj,fj->fn", V * V, share)[..., None]
-
-    return residuals
+    lift = 2 * jnp.trace(gram, 0, 1, 2)[:, None] + kind.tiny
+    values, V = _eigh(gram + lift[..., None] * q * q.mT, model)
+    V = V.at[..., -1].multiply(~q.any(1))
+    null = V * (values <= 4 * kind.eps * lift)[:, None]
+    plain = _snapped(einsum("fnj,fjk->fnk", null, products(null, Y)), (null * null).sum(-1, keepdims=True), kind.eps)
+    return plain, Spectrum(V - null, values, jnp.ones_like(values))
 
 
 def _eigh(matrices: Array, model: Model) -> tuple[Array, Array]:

@@ -7,10 +7,12 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxlsq
+from tests.conftest import Engine
 
 GROUPS = 5
 
@@ -82,6 +84,38 @@ def row_gradient(mesh):
     X, y = data(4000)
     gradient = jax.jit(jax.grad(loss, 1))(*split(mesh, X, y))
     np.testing.assert_allclose(np.asarray(gradient) @ y, jaxlsq.fit(X, y).coef.sum(), rtol=1e-9)
+
+
+def chosen_penalties(mesh):
+    """With x64 off, and with more targets than penalties too."""
+    rng, penalties = np.random.default_rng(0), [0.1, 30.0]
+    X = rng.normal(size=(8, 20, 1)).astype(np.float32)
+    y = X * rng.integers(2, size=(8, 1, 3)).astype(np.float32) + rng.normal(size=(8, 20, 3)).astype(np.float32)
+
+    def choose(X, y):
+        return jaxlsq.ridge_cv(X, y, penalties)
+
+    with jax.enable_x64(False):
+        many, sizes = exchanged(choose, *split(mesh, X, y))
+        one = choose(*split(mesh, X, y[..., 0]))
+    assert not sizes, sizes
+    expected = choose(X, y)
+    assert len(np.unique(expected.ridge)) == 2
+    np.testing.assert_array_equal(many.ridge, expected.ridge)
+    np.testing.assert_allclose(many.params, expected.params, atol=1e-6)
+    np.testing.assert_allclose(one.params, expected.params[:, 0], atol=1e-6)
+
+
+def long_rows_in_float32(mesh):
+    """With a TPU's plan, and x64 off."""
+    rng = np.random.default_rng(0)
+    x = (0.7 * rng.integers(2, size=4_000_000)).astype(np.float32)
+    y = 1 + 2 * x + rng.standard_normal(len(x), np.float32)
+    with jax.enable_x64(False), pytest.MonkeyPatch.context() as monkeypatch:
+        Engine(monkeypatch).use("tpu")
+        fit, sizes = exchanged(lambda x, y: jaxlsq.moments(x, y).solve(), *split(mesh, x, y))
+    assert 0 < max(sizes) <= 16 and fit.ok and fit.compute_dtype == "float32", (sizes, fit)
+    np.testing.assert_allclose(fit.params, np.polyfit(x.astype(float), y, 1)[::-1], rtol=1e-5)
 
 
 def manual(mesh):
@@ -169,8 +203,8 @@ def main(case, *cluster):
         jax.distributed.initialize(address, 2, int(cluster[1]), coordinator_bind_address=address)
     mesh = jax.make_mesh((4,), ("d",), (AxisType.Explicit if case == "explicit" else AxisType.Auto,))
     checks = {
-        "auto": [batch, rows, row_gradient, merged_rows],
-        "explicit": [batch, rows, row_gradient, merged_batch, windows_and_gradient_of_rows],
+        "auto": [batch, rows, row_gradient, merged_rows, chosen_penalties, long_rows_in_float32],
+        "explicit": [batch, rows, row_gradient, merged_batch, windows_and_gradient_of_rows, chosen_penalties],
         "manual": [manual, manual_merge],
         "processes": [rows, merged_rows],
     }[case]
