@@ -67,6 +67,7 @@ def compilation(request):
     quick = request.node.get_closest_marker("optimised") is None
     jax.config.update("jax_disable_most_optimizations", quick)
     OPTIMISED.set_global(not quick)
+    chex.clear_trace_counter()
 
 
 class Engine:

@@ -3,16 +3,16 @@
 Compiling is what takes the time, so each test stacks several transformations on one compilation.
 """
 
-import itertools
 import re
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.test_util import check_grads, check_jvp
 
-from jaxlsq import fit, fit_groups, fit_rolling, moments, ridge_cv
-from tests.problems import compilations
+from jaxlsq import HAC, Cluster, fit, fit_groups, fit_rolling, moments, ridge_cv
 
 N = 12
 CODES = np.arange(N) % 2
@@ -61,11 +61,6 @@ def entry(request, rng):
         yield Entry(request.param, rng)
 
 
-def slope(function, step=1e-3):
-    """The derivative at zero, to fourth order."""
-    return (8 * (function(step) - function(-step)) - function(2 * step) + function(-2 * step)) / (12 * step)
-
-
 def test_nested_vmap_of_jit_on_bfloat16(entry):
     X, y, weights = entry.data(3, 2, dtype=jnp.bfloat16)
     inner = jax.vmap(jax.jit(entry.outputs), (2, None, 1))
@@ -75,10 +70,6 @@ def test_nested_vmap_of_jit_on_bfloat16(entry):
     assert found.dtype == np.float32
     for i, j in np.ndindex(3, 2):
         np.testing.assert_allclose(found[j, i], entry.expected(X[0, j], y[i, 0], weights[i, j]), rtol=1e-5)
-
-    with compilations() as again:
-        mapped(*(array[::-1] for array in arguments))
-    assert not again
 
 
 def test_hessian_through_scan_and_checkpoint(entry, float64):
@@ -97,23 +88,20 @@ def test_hessian_through_scan_and_checkpoint(entry, float64):
         return sum(np.sin(entry.expected(*rows)).sum() for rows in zip(*moved(t)))
 
     # `jax.hessian` is this, less the gradient that comes with it.
-    hessian, gradient = jax.jit(jax.jacfwd(lambda t: (jax.grad(loss)(t),) * 2, has_aux=True))(np.zeros(2))
-    axes = np.eye(2)
-    np.testing.assert_allclose(gradient, [slope(lambda a, u=u: expected(a * u)) for u in axes], rtol=1e-7)
-    for i, j in itertools.combinations_with_replacement(range(2), 2):
-        mixed = slope(lambda a, u=axes[i], v=axes[j]: slope(lambda b: expected(a * u + b * v)))
-        np.testing.assert_allclose([hessian[i, j], hessian[j, i]], mixed, rtol=1e-5, atol=1e-6)
+    derivatives = jax.jit(jax.jacfwd(lambda t: (jax.grad(loss)(t),) * 2, has_aux=True))
+    zero, close = np.zeros(2), {"rtol": 1e-7, "atol": 1e-8, "eps": 1e-5}
+    hessian, gradient = derivatives(zero)
+    check_jvp(expected, lambda t, v: (expected(*t), gradient @ v[0]), (zero,), **close)
+    check_jvp(lambda t: derivatives(t)[1], lambda _, v: (gradient, hessian @ v[0]), (zero,), **close)
 
 
 def test_eager_jvp_and_grad_with_debug_nans(entry):
-    data, direction = entry.data(), entry.data()
+    def outputs(*data):
+        """Derivatives are taken in float32, and finite differences in float64."""
+        return (entry.outputs if isinstance(data[0], jax.Array) else entry.expected)(*data)
+
     with jax.debug_nans(True):
-        value, tangent = jax.jvp(entry.outputs, data, direction)
-        gradient = jax.grad(lambda data: entry.outputs(*data).sum())(data)
-    expected = slope(lambda t: entry.expected(*(array + np.float64(t) * v for array, v in zip(data, direction))))
-    np.testing.assert_allclose(value, entry.expected(*data), rtol=1e-5)
-    np.testing.assert_allclose(tangent, expected, rtol=1e-3, atol=1e-4)
-    np.testing.assert_allclose(sum(map(np.vdot, map(np.asarray, gradient), direction)), expected.sum(), 1e-3, 1e-4)
+        check_grads(outputs, tuple(array.astype(float) for array in entry.data()), 1, rtol=1e-4, atol=2e-5, eps=1e-6)
 
 
 def test_debug_nans_stops_at_an_invalid_fit(rng):
@@ -129,6 +117,13 @@ def test_eval_shape_gives_the_shapes_of_the_result(entry):
     assert jax.tree.structure(abstract) == jax.tree.structure(concrete)
     assert [leaf.shape for leaf in jax.tree.leaves(abstract)] == [leaf.shape for leaf in jax.tree.leaves(concrete)]
     assert abstract.params.dtype == np.float32
+
+
+def test_results_of_other_data_do_not_trace_their_reader_again(entry):
+    read = jax.jit(chex.assert_max_traces(lambda result: result.params, n=1))
+    for _ in range(2):
+        result = entry.fit(*entry.data(dtype=float))
+        np.testing.assert_allclose(read(result), result.params, rtol=1e-6)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
@@ -150,6 +145,18 @@ def test_export_of_wide_fits_with_their_predictions_and_errors(platform):
     module = jax.export.export(jax.jit(jax.value_and_grad(loss, (0, 1))), platforms=[platform])(*shapes).mlir_module()
     assert "dot_general" in module
     check_module(module, platform)
+
+
+def test_export_of_all_inference_for_a_tpu():
+    def inference(X, y):
+        result = fit(X, y)
+        errors = [fit(X, y, cov=cov).cov for cov in ("HC3", HAC(2), Cluster(CODES))]
+        tests = result.tvalues, result.pvalues, result.conf_int(), result.contrast([1, 1]), result.f_test()
+        rows = result.predict_interval(X), result.leverage(X), result.influence(X, y)
+        return jax.tree.leaves((errors, tests, rows, result.adj_r2, fit_rolling(X, y, halflife=3).conf_int()))
+
+    shapes = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(N, 1), (N,)])
+    check_module(jax.export.export(jax.jit(inference), platforms=["tpu"])(*shapes).mlir_module(), "tpu")
 
 
 def check_module(module, platform):

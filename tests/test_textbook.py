@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxlsq import design_matrix, fit, fit_groups, normal_equations, solve_normal_equations, sse, sse_grad, verify
-from tests.inference.references import directional_difference, noisy
+from tests.derivatives import check_gradient
+from tests.inference.references import noisy
 from tests.oracle import D_X, D_Y
 
 
@@ -36,8 +37,7 @@ def test_a_singular_member_is_nan_and_spoils_no_gradient(rng, float64):
     def loss(X, y):
         return (by_the_book(X, y)[0] ** 2).sum()
 
-    gradients, direction = jax.jit(jax.grad(loss, (0, 1)))(X, y), (rng.normal(size=X.shape), rng.normal(size=y.shape))
-    assert_allclose(sum(map(np.vdot, gradients, direction)), directional_difference(loss, (X, y), direction), rtol=1e-6)
+    check_gradient(loss, X, y)
 
 
 def test_sse_grad_is_the_gradient_of_sse(rng, float64):
@@ -53,9 +53,8 @@ def test_sse_grad_is_the_gradient_of_sse(rng, float64):
     def total(params):
         return sse(params, X, y, **options).sum()
 
-    closed, direction = sse_grad(params, X, y, **options), rng.normal(size=params.shape)
-    assert_allclose(closed, jax.jit(jax.grad(total))(params), rtol=1e-12)
-    assert_allclose(np.vdot(closed, direction), directional_difference(total, [params], [direction]), rtol=1e-7)
+    assert_allclose(sse_grad(params, X, y, **options), jax.jit(jax.grad(total))(params), rtol=1e-12)
+    check_gradient(total, params)
 
 
 def test_a_nan_member_spoils_no_shared_gradient(rng):

@@ -55,7 +55,7 @@ def batch_shape(rows: Rows, *others: Array | None) -> tuple[int, ...]:
 
 def open_source(plan: Plan, model: Model, rows: Rows, codes: Array | None, batch: tuple[int, ...]) -> Source:
     n, p = rows.X[0].shape[-2:]
-    width, plan = p + rows.y[0].shape[-1], plan._replace(work=model.work)
+    width, plan = p + rows.y[0].shape[-1], plan.working_as(model)
     if codes is None or model.num_groups is None:
         length = even_part(n, longest_tile(width))
         return Source(rows, None, batch, length, length == n, plan)

@@ -48,7 +48,7 @@ def apply(
     kernel: Kernel, data: HostRows, fits: np.ndarray, targets: slice | np.ndarray, state: Any, plan: Plan, block: int
 ) -> Any:
     """Run `kernel` on `fits`, in ascending order, for a range of targets or one each. `state` is per fit."""
-    count, plan = data.count(fits), plan._replace(work=data.model.work)
+    count, plan = data.count(fits), plan.working_as(data.model)
     shape = _shape(count, data.p, targets.stop - targets.start if isinstance(targets, slice) else 1, plan, block)
     results: list[Any] = []
 

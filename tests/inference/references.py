@@ -32,9 +32,3 @@ def noisy(rng, *shape, targets=None):
     X = rng.normal(size=shape) + 2
     y = X @ rng.normal(size=(shape[-1], targets or 1)) + X[..., :1] * rng.normal(size=(*shape[:-1], targets or 1))
     return X, y if targets else y[..., 0], rng.uniform(0.5, 2, shape[:-1])
-
-
-def directional_difference(function, point, direction, step=1e-6):
-    """The central difference of a function of several arrays."""
-    ahead, behind = (function(*(a + sign * step * d for a, d in zip(point, direction))) for sign in (1, -1))
-    return (ahead - behind) / (2 * step)

@@ -8,7 +8,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxlsq import fit, fit_groups, fit_rolling, moments
-from tests.inference.references import directional_difference, noisy, reference
+from tests.derivatives import check_gradient
+from tests.inference.references import noisy, reference
 from tests.oracle import D_X, D_Y, exact_fit
 
 
@@ -142,12 +143,4 @@ def test_gradients_are_right_beside_bad_members(rng, float64):
     def loss(X, y):
         return sum(jnp.nansum(jnp.sin(field[:2])) for field in statistics(fit(X, y), X, y))
 
-    def on_host(X, y):
-        return sum(np.nansum(np.sin(field[:2])) for field in statistics(fit(X, y), X, y))
-
-    gradients = jax.jit(jax.grad(loss, (0, 1)))(X, y)
-    assert all(np.isfinite(gradient).all() for gradient in gradients)
-    direction = rng.normal(size=X.shape), rng.normal(size=y.shape)
-    direction[0][1, :, 1] = 0
-    expected = directional_difference(on_host, (X, y), direction)
-    assert_allclose(sum(map(np.vdot, gradients, direction)), expected, rtol=1e-6)
+    check_gradient(loss, X, y, sizes=(1.0 * (X != 7), np.ones_like(y)))  # the constant column stays so

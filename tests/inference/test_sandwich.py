@@ -2,14 +2,14 @@ import json
 import pickle
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
 from jaxlsq import HAC, Cluster, fit, fit_groups
-from tests.inference.references import KINDS, cov_of, directional_difference, noisy, reference
+from tests.derivatives import check_gradient
+from tests.inference.references import KINDS, cov_of, noisy, reference
 from tests.oracle import D_X, D_Y
 
 
@@ -162,9 +162,4 @@ def test_gradients_are_right_beside_bad_groups(rng, float64):
         fits = [fit_groups(X, y, codes, num_groups=5, weights=w, cov=cov) for cov in covs]
         return sum(result.stderr[:2].sum() for result in fits) + fits[0].f_test().statistic[0]
 
-    gradients = jax.jit(jax.grad(loss, (0, 1, 2)))(X, y, w)
-    assert all(jnp.isfinite(gradient).all() for gradient in gradients)
-    direction = rng.normal(size=X.shape), rng.normal(size=60), rng.normal(size=60) * w
-    assert_allclose(
-        sum(map(np.vdot, gradients, direction)), directional_difference(loss, (X, y, w), direction), rtol=1e-6
-    )
+    check_gradient(loss, X, y, w)

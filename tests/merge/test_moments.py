@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from jaxlsq import Status, moments
-from jaxlsq._merge import kernels
 from tests.oracle import D_X, D_Y, digits, exact_fit
+from tests.problems import compilations
 
 
 def regression(rng, n=120, offset=1.7e9):
@@ -93,9 +93,9 @@ def test_groups_pad_move_and_stay_apart(rng):
     assert fit.status.tolist() == [Status.OK, Status.INVALID_INPUT, Status.OK, Status.OK]
     assert min(digits(fit.params[g], exact_fit(X[codes == g], y[codes == g])) for g in (0, 2, 3)) > 11
 
-    compiled = kernels._on_block._cache_size()
-    moved = (merged.regroup([4, -1, 0, 2], 6) + merged.regroup([-1] * 4, 9)).solve()
-    assert kernels._on_block._cache_size() == compiled
+    with compilations() as again:
+        moved = (merged.regroup([4, -1, 0, 2], 6) + merged.regroup([-1] * 4, 9)).solve()
+    assert not again
     np.testing.assert_array_equal(moved.params[[4, 0, 2]], fit.params[[0, 2, 3]])
     assert moved.nobs[[1, 3, 5, 8]].tolist() == [0] * 4
 

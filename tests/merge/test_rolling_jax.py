@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 from jaxlsq import Status, fit_rolling
+from tests.derivatives import check_two_orders
 from tests.merge.test_rolling import exact_window, timestamps
 from tests.oracle import D_X, D_Y, digits
 
@@ -51,32 +51,19 @@ def test_jax_in_gives_jax_out(x64):
 
 def test_two_orders_of_derivatives_beside_bad_windows(rng, float64):
     x, y = timestamps(rng, 2, 140)
-    x, weights = (x - 1.7e9) / 3000 + 2000, rng.uniform(0.5, 2, (2, 140))
+    x, weights = (x - 1.7e9) / 3000, rng.uniform(0.5, 2, (2, 140))
     y[0, 30], x[0, 90], weights[0, 90], weights[1, 20:] = np.inf, np.nan, 0, 0
     point = x, y, weights, np.array(0.3)
-    u, v = ([np.nan_to_num(leaf != 0) * rng.normal(size=leaf.shape) * 0.1 for leaf in point] for _ in range(2))
 
-    def outputs(x, y, weights, ridge):
-        fit = fit_rolling(x[..., None], y, 83, min_obs=10, halflife=30, weights=weights, ridge=ridge)
-        return fit.coef[..., 0], fit.sse, fit.r2, fit.df_resid, fit.predict(x[..., None]), fit.status
+    def windows(x, y, weights, ridge):
+        return fit_rolling(x[..., None], y, 83, min_obs=10, halflife=30, weights=weights, ridge=ridge)
 
-    *values, status = outputs(*point)
-    assert set(status.ravel()) == {Status.OK, Status.TOO_FEW_ROWS, Status.INVALID_INPUT}
-    defined, cotangent = np.isfinite(values), rng.normal(size=np.shape(values))
+    def outputs(point):
+        fit = windows(2000 + point[0], *point[1:])
+        return fit.coef, fit.sse, fit.r2, fit.df_resid, fit.predict(2000 + point[0][..., None])
 
-    def loss(point, xp=jnp):
-        return (xp.where(defined, xp.stack(outputs(*point)[:-1]), 0) * cotangent).sum()
-
-    def difference(along, step=1e-2):
-        return (8 * (along(step) - along(-step)) - (along(2 * step) - along(-2 * step))) / (12 * step)
-
-    def moved(a, b):
-        return loss([leaf + a * du + b * dv for leaf, du, dv in zip(point, u, v)], np)
-
-    gradient, curvature = jax.jit(lambda point, v: jax.jvp(jax.grad(loss), (point,), (v,)))(list(point), v)
-    first, second = (sum(map(np.vdot, leaves, u)) for leaves in (gradient, curvature))
-    assert first == pytest.approx(difference(lambda a: moved(a, 0)), rel=1e-6)
-    assert second == pytest.approx(difference(lambda a: difference(lambda b: moved(a, b))), rel=1e-5)
+    assert set(windows(*point).status.ravel()) == {Status.OK, Status.TOO_FEW_ROWS, Status.INVALID_INPUT}
+    check_two_orders(outputs, point, tolerance=2e-6)
 
 
 def test_the_gradient_of_a_window_is_zero_outside_it_with_x64_off(rng):

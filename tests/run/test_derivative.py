@@ -4,58 +4,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.flatten_util import ravel_pytree
 
 from jaxlsq import Status, fit, fit_groups
+from tests.derivatives import check_two_orders
 from tests.problems import healthy
 
 pytestmark = pytest.mark.usefixtures("float64")
 
 FIELDS = ("params", "sse", "r2", "adj_r2", "df_resid", "ridge")
-STEP = 1e-3
 
 
 def fields(result, predictions):
     return {name: getattr(result, name) for name in FIELDS} | {"predict": predictions}
-
-
-def check_derivatives(function, inputs, rng):
-    """First and second derivatives of every finite output along random directions, forward and reverse."""
-    value = function(inputs)
-
-    def direction():  # relative, so that a zero weight or penalty stays zero
-        return jax.tree.map(lambda leaf: 0.3 * rng.normal(size=np.shape(leaf)) * np.nan_to_num(leaf, posinf=1), inputs)
-
-    u, v = direction(), direction()
-    cotangent = jax.tree.map(lambda leaf: rng.normal(size=np.shape(leaf)), value)
-
-    def finite_outputs(inputs, xp):
-        return jax.tree.map(lambda leaf, at: xp.where(np.isfinite(at), leaf, 0), function(inputs), value)
-
-    def moved(a, b):
-        return finite_outputs(jax.tree.map(lambda x, du, dv: x + STEP * (a * du + b * dv), inputs, u, v), np)
-
-    def difference(along):
-        """Accurate to fourth order."""
-        return jax.tree.map(lambda a, b, c, d: (8 * (a - b) - (c - d)) / (12 * STEP), *map(along, (1, -1, 2, -2)))
-
-    def dot(a, b):
-        return ravel_pytree(a)[0] @ ravel_pytree(b)[0]
-
-    def loss(inputs):
-        outputs = finite_outputs(inputs, jnp)
-        return dot(outputs, cotangent), outputs
-
-    (gradient, _), (curvature, tangents) = jax.jit(lambda x, v: jax.jvp(jax.grad(loss, has_aux=True), (x,), (v,)))(
-        inputs, v
-    )
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((gradient, curvature)))
-    for name, expected in difference(lambda b: moved(0, b)).items():
-        np.testing.assert_allclose(tangents[name], expected, rtol=1e-6, atol=1e-8, err_msg=name)
-    np.testing.assert_allclose(dot(gradient, u), dot(cotangent, difference(lambda a: moved(a, 0))), rtol=1e-7)
-    mixed = difference(lambda a: difference(lambda b: moved(a, b)))
-    np.testing.assert_allclose(dot(curvature, u), dot(cotangent, mixed), rtol=1e-5)
-    return value, gradient
 
 
 def troubled_members(rng):
@@ -75,7 +35,7 @@ def test_weighted_stack_with_troubled_members(rng):
         result = fit(inputs["X"], inputs["y"], weights=inputs["weights"], ridge=inputs["ridge"])
         return fields(result, result.predict(inputs["new"]))
 
-    value, gradient = check_derivatives(function, troubled_members(rng), rng)
+    value, gradient = check_two_orders(function, troubled_members(rng))
     assert np.isfinite(value["params"]).sum(1).tolist() == [3, 3, 3, 0, 2, 0, 3]
     for name in ("X", "y", "weights"):
         assert not gradient[name][2, 5:].any() and not gradient[name][3].any() and not gradient[name][5].any()
@@ -91,7 +51,7 @@ def test_shuffled_groups_with_troubled_members(rng):
         result = fit_groups(inputs["X"], inputs["y"], codes, weights=inputs["weights"], ridge=inputs["ridge"])
         return fields(result, result.residuals(inputs["X"], inputs["y"], groups=codes))
 
-    check_derivatives(function, rows | {"ridge": members["ridge"]}, rng)
+    check_two_orders(function, rows | {"ridge": members["ridge"]})
 
 
 def test_many_targets_on_a_broadcast_design_without_an_intercept(rng):
@@ -102,7 +62,7 @@ def test_many_targets_on_a_broadcast_design_without_an_intercept(rng):
         result = fit(*inputs, intercept=False)
         return fields(result, result.predict(inputs[0]))
 
-    check_derivatives(function, (X, y), rng)
+    check_two_orders(function, (X, y))
 
 
 def test_rows_dropped_per_target(rng):
@@ -113,7 +73,7 @@ def test_rows_dropped_per_target(rng):
         result = fit(*inputs, missing="drop")
         return fields(result, result.predict(inputs[0]))
 
-    check_derivatives(function, (X, y), rng)
+    check_two_orders(function, (X, y))
 
 
 def test_ridge_with_more_columns_than_rows(rng):
@@ -127,7 +87,7 @@ def test_ridge_with_more_columns_than_rows(rng):
         result = fit(X, y, weights=weights, ridge=ridge)
         return fields(result, result.predict(new))
 
-    value, _ = check_derivatives(function, (X, y, weights, ridge, rng.normal(size=(5, 3, 20))), rng)
+    value, _ = check_two_orders(function, (X, y, weights, ridge, rng.normal(size=(5, 3, 20))))
     assert np.isfinite(value["sse"]).all(1).tolist() == [True, True, True, False, False]
 
 
