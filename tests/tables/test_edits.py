@@ -1,5 +1,7 @@
 """What the caller writes to a frame's memory after handing it over changes no answer."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -84,3 +86,15 @@ def test_the_checksum_sees_edits_that_keep_a_sum(dtype, rng):
     versions = [data, swapped, flipped, -data, 2 * data, np.ma.array(data, mask=data == 3)]
     assert len(set(map(edits.checksum, versions))) == len(versions)
     assert edits.checksum(np.repeat(data, 2)[::2]) == edits.checksum(data)
+
+
+@pytest.mark.usefixtures("large")
+def test_a_pickle_is_not_taken_for_an_edit(load):
+    columns = {
+        "x": pa.array([*range(5), None, 0], pa.int8()),
+        "y": [*D_Y, None, -np.nan],
+        "day": pa.array([0] * 6 + [None], pa.timestamp("ms", "Asia/Tokyo")),
+        "w": [True] * 6 + [None],
+    }
+    result = regress(load(pa.table(columns)), y="y", x="x", by="day", weights="w")
+    close(pickle.loads(pickle.dumps(result)).augment()[:5], "fitted", 1.4 + 0.8 * D_X)

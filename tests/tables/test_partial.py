@@ -208,6 +208,8 @@ MIDNIGHTS, LETTERS, COUNTS = pa.array([0, 86_400], pa.timestamp("s", "UTC")), pa
     ids=lambda keys: str(keys.type),
 )
 def test_a_key_may_change_how_it_is_stored(load, first, second):
+    if load is pl.from_arrow and second.type == pa.dictionary(pa.int32(), pa.int64()):
+        pytest.skip("Polars' categories are text")
     parts = [(first, [0, 2]), (second, [2, 4]), (pa.nulls(2, pa.float64()), [7, 7])]
     batches = [load(pa.table({"k": keys, "y": y})) for keys, y in parts]
     for stream in (batches, batches[::-1]):
