@@ -18,7 +18,8 @@ from jax import lax
 
 from jaxlsq._reduce import short_sums
 from jaxlsq._reduce.layouts import Whole
-from jaxlsq._reduce.tiles import centred, einsum
+from jaxlsq._reduce.plan import even_part
+from jaxlsq._reduce.tiles import centred, einsum, only
 from jaxlsq._rows.arrays import known
 from jaxlsq._rows.types import NAN, Array, Model
 from jaxlsq._solve.cholesky import factorise
@@ -63,7 +64,7 @@ def leave_one_out(layout: Whole, penalties: Array, model: Model, wide: bool, may
     Z, Y = Z * root, Y * root
 
     def squares(residuals: Array) -> Array:
-        return _column_squares(jnp.where(root > 0, residuals, 0))
+        return _column_squares(only(w > 0, residuals))
 
     at_zero = jnp.full_like(Y[:, 0], NAN)
     if wide:  # the dual form, which solves such a fit, needs a penalty
@@ -80,17 +81,21 @@ def leave_one_out(layout: Whole, penalties: Array, model: Model, wide: bool, may
 
         if maybe_zero:
             at_zero = lax.cond((penalties == 0).any(), without_aliased_columns, lambda: at_zero)
-    projected = products(U, Y)
+    projected, (fits, n, k), count = products(U, Y)[..., None], Y.shape, penalties.shape[1]
 
-    def errors(penalty: Array) -> Array:
-        t = known(scale / (variance + penalty[:, None] * scale))
-        factor = jnp.where(plain.freedom > 0, penalty[:, None, None], 1)
-        residuals = plain.residuals + factor * einsum("fnj,fjk->fnk", U, t[..., None] * projected)
-        freedom = plain.freedom + factor * einsum("fnj,fj->fn", U * U, t)[..., None]
-        return jnp.where(penalty[:, None] == 0, at_zero, squares(residuals / freedom))
+    def errors(some: Array) -> Array:
+        """(fits, k, l) for penalties (fits, l). They are the last axis throughout, which spares XLA transposing."""
+        penalty = some[:, None]
+        t = known(scale[..., None] / (variance[..., None] + penalty * scale[..., None]))
+        factor = jnp.where(plain.freedom > 0, penalty, 1)
+        shrunk = einsum("fnj,fjkl->fnkl", U, t[:, :, None] * projected)
+        residuals = plain.residuals[..., None] + factor[:, :, None] * shrunk
+        freedom = plain.freedom + factor * einsum("fnj,fjl->fnl", U * U, t)
+        return jnp.where(penalty == 0, at_zero[..., None], squares(residuals / freedom[:, :, None]))
 
-    at_once = max(1, RESIDUALS // (Y.shape[1] * Y.shape[2]))
-    return jnp.moveaxis(lax.map(errors, penalties.T, batch_size=at_once), 0, -1)
+    at_once = even_part(count, RESIDUALS // (n * k))
+    parts = jnp.pad(penalties, ((0, 0), (0, -count % at_once)), "edge").reshape(fits, -1, at_once)
+    return jnp.moveaxis(lax.map(errors, parts.swapaxes(0, 1)), 0, 2).reshape(fits, k, -1)[..., :count]
 
 
 def _column_squares(A: Array) -> Array:
