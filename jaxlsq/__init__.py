@@ -3,17 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxlsq._fit import fit, fit_groups
+from jaxlsq._api.fit import fit, fit_groups
+from jaxlsq._api.moments import Moments, moments
+from jaxlsq._api.result import Fit
+from jaxlsq._api.ridge_cv import ridge_cv
+from jaxlsq._api.rolling import fit_rolling
+from jaxlsq._api.textbook import design_matrix, normal_equations, solve_normal_equations, sse, sse_grad, verify
 from jaxlsq._inference.covariance import HAC, Cluster
-from jaxlsq._merge.moments import Moments, moments
-from jaxlsq._merge.rolling import fit_rolling
-from jaxlsq._result.fit import Fit
-from jaxlsq._ridge_cv import ridge_cv
 from jaxlsq._solve.solution import Status
 from jaxlsq._stored import export as _export
 from jaxlsq._stored import migrations as _migrations
 from jaxlsq._stored.pickles import restore
-from jaxlsq._textbook import design_matrix, normal_equations, solve_normal_equations, sse, sse_grad, verify
 
 if TYPE_CHECKING:
     from jaxlsq._tables.regress import regress

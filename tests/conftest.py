@@ -9,8 +9,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxlsq._reduce.plan import PLANS
-from jaxlsq._run import host
+from jaxlsq._engine import host_block
+from jaxlsq._kernels.plan import PLANS
 
 # JAX's caches keep millions of objects alive, which every full collection would visit.
 gc.set_threshold(100_000, 50, 100)
@@ -79,7 +79,7 @@ class Engine:
 
     def use(self, platform=None, block=None):
         """Run the plan of "cpu", "gpu" or "tpu" on this device, in steps of `block` elements if that is given."""
-        plan, run_block = PLANS[platform or jax.default_backend()], host._run_block
+        plan, run_block = PLANS[platform or jax.default_backend()], host_block.run
         if block is not None:
             plan = plan._replace(block=block, host_block=block, repair_block=block)
 
@@ -89,7 +89,7 @@ class Engine:
 
         PLAN.set_global(plan)
         self._monkeypatch.setitem(PLANS, jax.default_backend(), plan)
-        self._monkeypatch.setattr(host, "_run_block", counted)
+        self._monkeypatch.setattr(host_block, "run", counted)
         if not plan.serial:
             self._monkeypatch.setattr(jax.lax, "platform_dependent", lambda *operands, default, **_: default(*operands))
 

@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from jaxlsq._rows.arrays import as_labels, is_jax
-from jaxlsq._rows.labels import pandas_axes
-from jaxlsq._rows.types import Array
+from jaxlsq._input.arrays import as_labels, is_jax
+from jaxlsq._input.labels import pandas_axes
+from jaxlsq._input.types import Array
 
 # The code of a row whose cluster is missing.
 UNLABELLED = np.iinfo(np.int32).min

@@ -15,11 +15,11 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import ndtri
 
-from jaxlsq._reduce.plan import Plan
-from jaxlsq._rows.arrays import is_jax
-from jaxlsq._rows.types import FLOAT64, Array
-from jaxlsq._run.sealed import sealed
-from jaxlsq._run.workers import in_parallel
+from jaxlsq._engine.sealed import sealed
+from jaxlsq._input.arrays import is_jax
+from jaxlsq._input.types import FLOAT64, Array
+from jaxlsq._kernels.plan import Plan
+from jaxlsq._kernels.workers import in_parallel
 
 # The continued fraction takes up to 80 terms for t, and a few hundred for an F with thousands of restrictions.
 MAX_TERMS = 1000

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlsq._reduce.tiles import einsum
-from jaxlsq._rows.arrays import is_jax, namespace
-from jaxlsq._rows.types import Array
+from jaxlsq._input.arrays import is_jax, namespace
+from jaxlsq._input.types import Array
+from jaxlsq._kernels.lanes import einsum
 
 
 def numpy_or_jit(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from jaxlsq._inference.either import root, total
-from jaxlsq._rows.arrays import is_jax, known, namespace
-from jaxlsq._rows.types import Array
+from jaxlsq._input.arrays import is_jax, known, namespace
+from jaxlsq._input.types import Array
 
 
 def orthonormalise(rows: Array, z: Array) -> tuple[Array, Array, Array]:

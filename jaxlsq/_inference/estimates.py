@@ -7,11 +7,11 @@ import numpy as np
 from jaxlsq._inference.distributions import t_critical, t_tail
 from jaxlsq._inference.either import matmul, numpy_or_jit
 from jaxlsq._inference.uncertainty import Uncertainty, uncertainty
-from jaxlsq._rows.arrays import known, namespace, nan_unless
-from jaxlsq._rows.types import Array
+from jaxlsq._input.arrays import known, namespace, nan_unless
+from jaxlsq._input.types import Array
 
 if TYPE_CHECKING:
-    from jaxlsq._result.fit import Fit
+    from jaxlsq._api.result import Fit
 
 
 @numpy_or_jit

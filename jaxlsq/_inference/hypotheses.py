@@ -5,20 +5,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from jaxlsq._engine.devices import with_auto_axes
 from jaxlsq._inference.distributions import f_tail
 from jaxlsq._inference.either import matmul, norm, numpy_or_jit
 from jaxlsq._inference.elimination import inverse_form, orthonormalise
 from jaxlsq._inference.estimates import t_statistic, two_sided
 from jaxlsq._inference.span import in_span
 from jaxlsq._inference.uncertainty import Uncertainty, resolution, uncertainty
-from jaxlsq._rows.arrays import as_array, is_jax, is_traced, joined_words, known, namespace, nan_unless, result_type
-from jaxlsq._rows.types import Array, Words
-from jaxlsq._rows.words import minus
-from jaxlsq._run.devices import with_auto_axes
+from jaxlsq._input.arrays import as_array, is_jax, is_traced, joined_words, known, namespace, nan_unless, result_type
+from jaxlsq._input.types import Array, Words
+from jaxlsq._input.words import minus
 from jaxlsq._solve.solution import Status
 
 if TYPE_CHECKING:
-    from jaxlsq._result.fit import Fit
+    from jaxlsq._api.result import Fit
 
 
 class Contrast(NamedTuple):

@@ -12,18 +12,18 @@ import numpy as np
 from jaxlsq._inference.distributions import t_critical
 from jaxlsq._inference.either import matmul, norm, numpy_or_jit, total
 from jaxlsq._inference.estimates import interval
+from jaxlsq._inference.prediction import new_rows
 from jaxlsq._inference.span import in_span
 from jaxlsq._inference.uncertainty import Uncertainty, basis, outside, resolution, uncertainty
-from jaxlsq._result.prediction import new_rows
-from jaxlsq._rows.arrays import as_array, is_jax, joined_words, known, namespace, nan_unless
-from jaxlsq._rows.labels import check_aligned
-from jaxlsq._rows.types import Array, Words
-from jaxlsq._rows.words import minus
-from jaxlsq._run.workers import in_parallel
+from jaxlsq._input.arrays import as_array, is_jax, joined_words, known, namespace, nan_unless
+from jaxlsq._input.labels import check_aligned
+from jaxlsq._input.types import Array, Words
+from jaxlsq._input.words import minus
+from jaxlsq._kernels.workers import in_parallel
 from jaxlsq._solve.solution import Status
 
 if TYPE_CHECKING:
-    from jaxlsq._result.fit import Fit
+    from jaxlsq._api.result import Fit
 
 # Elements of scratch per block of rows.
 BLOCK = 1 << 19

@@ -12,16 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlsq._engine.job import Job, summing
+from jaxlsq._engine.run import run
 from jaxlsq._inference.covariance import HAC, UNLABELLED, ByPeriod, Cluster, Covariance, Sandwich
 from jaxlsq._inference.either import numpy_or_jit
 from jaxlsq._inference.pointwise import full_leverage
-from jaxlsq._inference.reread import Reader, State, TileSums, reread
-from jaxlsq._reduce.tiles import centred, columns, einsum, fused_sums
-from jaxlsq._rows.arrays import as_array, is_traced, known, namespace, nan_unless
-from jaxlsq._rows.problem import Problem
-from jaxlsq._rows.types import FLOAT32, Array, Centre, Model, Rows
-from jaxlsq._run.open_layout import Open
-from jaxlsq._run.products import times
+from jaxlsq._input.arrays import as_array, is_traced, known, namespace, nan_unless
+from jaxlsq._input.problem import Problem
+from jaxlsq._input.types import FLOAT32, Array, Centre, Model, Rows
+from jaxlsq._kernels.lanes import einsum
+from jaxlsq._kernels.products import times
+from jaxlsq._kernels.tiles import centred, columns, fused_sums
+from jaxlsq._layouts.layout import State
+from jaxlsq._layouts.tiled import Open
 from jaxlsq._solve.solution import Solution, Status
 
 # Up to this many parameters, a CPU whitens a row and adds up its products in one fused kernel.
@@ -60,13 +63,12 @@ def check(problem: Problem, cov: Covariance) -> Array | None:
 
 def sandwich(problem: Problem, solution: Solution, cov: Covariance, ids: Array | None) -> Sandwich:
     """The robust covariance of a solution, with fields (*batch, groups, k or 1, ...)."""
-    reader: Reader
     cov = cov.hac if isinstance(cov, ByPeriod) else cov
     if isinstance(cov, str):
-        reader = TileSums(_Independent(power={"HC2": 1, "HC3": 2}.get(cov, 0)))
+        job = summing(_Independent(power={"HC2": 1, "HC3": 2}.get(cov, 0)))
     else:
-        reader = _Serial(cov.lags) if isinstance(cov, HAC) else _clustered
-    meat = reread(reader, problem, _state(solution, intercept=problem.model.intercept), ids)
+        job = Job(_Serial(cov.lags) if isinstance(cov, HAC) else _clustered, rule="open", reads="line")
+    meat = run(job, problem, _state(solution, intercept=problem.model.intercept), ids)
     if ids is not None and not is_traced(meat) and meat.flaws.any():
         raise ValueError("the cluster ids are missing in rows that are fitted; label those rows, or give them weight 0")
     corrected = cov.correction if isinstance(cov, HAC) else cov == "HC1"
@@ -156,16 +158,16 @@ class _Independent:
         return 1 / (1 - jnp.where(alone, 0, leverage)) ** self.power, alone.astype(leverage.dtype)
 
 
-def _in_line(layout: Open, rows: Rows, state: State, model: Model) -> tuple[Array, Array, Array]:
+def _in_line(layout: Open, state: State, model: Model) -> tuple[Array, Array, Array]:
     """The scores, and for the rows of all tiles end to end, whether each is used and the fit that it belongs to."""
-    q, r, w = _whitened(layout.tile_rows(rows), layout.spread(state), model)
+    q, r, w = _whitened(layout.tile, layout.spread(state), model)
     owner = layout.spread(jnp.arange(layout.fits, dtype=jnp.int32))
     return _scores(q, w[..., None] * r), (w != 0).ravel(), jnp.repeat(owner, w.shape[1])
 
 
-def _clustered(layout: Open, rows: Rows, state: State, ids: Array, model: Model) -> Meat:
-    scores, used, owner = _in_line(layout, rows, state, model)
-    ids, slot = layout.tiles(ids).ravel(), jnp.arange(len(used), dtype=jnp.int32)
+def _clustered(layout: Open, state: State, model: Model) -> Meat:
+    scores, used, owner = _in_line(layout, state, model)
+    ids, slot = layout.tiles(layout.labels).ravel(), jnp.arange(len(used), dtype=jnp.int32)
     unlabelled = used & ((ids != ids) | (ids == UNLABELLED if ids.dtype == np.int32 else False))
     # Sorting by owner first keeps each fit in its own tiles. A cluster is added up in the first slot of its run.
     _, ids, order = lax.sort((owner, ids, slot), num_keys=2, is_stable=False)
@@ -185,8 +187,8 @@ def _count(flags: Array, scores: Array) -> Array:
 class _Serial:
     lags: int
 
-    def __call__(self, layout: Open, rows: Rows, state: State, periods: Array | None, model: Model) -> Meat:
-        scores, used, owner = _in_line(layout, rows, state, model)
+    def __call__(self, layout: Open, state: State, model: Model) -> Meat:
+        (scores, used, owner), periods = _in_line(layout, state, model), layout.labels
         flat = scores.reshape(len(used), -1)
         # Close the gaps that rows which do not exist would leave.
         opens = used if periods is None else _opens_period(used, owner, layout.tiles(periods).ravel())

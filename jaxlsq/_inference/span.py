@@ -4,8 +4,8 @@ import numpy as np
 
 from jaxlsq._inference.either import matmul, norm
 from jaxlsq._inference.uncertainty import ROUNDING, Uncertainty
-from jaxlsq._rows.arrays import namespace
-from jaxlsq._rows.types import Array
+from jaxlsq._input.arrays import namespace
+from jaxlsq._input.types import Array
 
 # A null vector comes from a Gram matrix, so it is trusted to this power of epsilon: 6e-7, or 2e-3 in float32.
 NULL_DIGITS = 0.4

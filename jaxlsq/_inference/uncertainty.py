@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from jaxlsq._inference.either import matmul, norm, rescaled, root, total
-from jaxlsq._rows.arrays import as_array, is_traced, known, namespace, nan_unless
-from jaxlsq._rows.types import Array
+from jaxlsq._input.arrays import as_array, is_traced, known, namespace, nan_unless
+from jaxlsq._input.types import Array
 from jaxlsq._solve.solution import Status
 
 if TYPE_CHECKING:
-    from jaxlsq._result.fit import Fit
+    from jaxlsq._api.result import Fit
 
 # What a residual or a short sum may be off by, in epsilons of its terms.
 ROUNDING = 8

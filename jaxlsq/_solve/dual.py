@@ -8,20 +8,21 @@ So a = C(y − y_centre) and level = gᵀ(y − y_centre) for a matrix C and a v
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlsq._reduce.layouts import Whole
-from jaxlsq._reduce.tiles import centred, einsum, only
-from jaxlsq._rows.types import NAN, Array, Centre, Model, Words
-from jaxlsq._solve import double_word as dw
+from jaxlsq._input.types import NAN, Array, Centre, Model, Words
+from jaxlsq._kernels import double_word as dw
+from jaxlsq._kernels.lanes import add_diagonal, einsum
+from jaxlsq._kernels.steps import pick, redo
+from jaxlsq._kernels.tiles import centred, only
+from jaxlsq._layouts.layout import State
+from jaxlsq._layouts.tiled import Whole
 from jaxlsq._solve.cholesky import PIVOT_MARGIN, factorise
-from jaxlsq._solve.first_pass import find_centre
-from jaxlsq._solve.lanes import add_diagonal
 from jaxlsq._solve.promise import Scales, error_ratio, measure, promise_for, summation_error, unit_roundoff
 from jaxlsq._solve.repair import MAX_ROUNDS
 from jaxlsq._solve.solution import Solution, explained_share, out_of_range, status_of
@@ -61,7 +62,7 @@ class _Target(NamedTuple):
     mean: Array
 
 
-class _State(NamedTuple):
+class _Iterate(NamedTuple):
     """The solution for one target."""
 
     a: dw.Pair  # (n,)
@@ -70,26 +71,28 @@ class _State(NamedTuple):
     accurate: Array
 
 
-def solve_dual(layout: Whole, ridge: Array, model: Model) -> tuple[Solution, Dual]:
-    rows, centre, ridge = layout.tile, find_centre(layout, model), ridge.astype(model.work)[:, None]
+def solve_dual(layout: Whole, state: State, model: Model) -> tuple[Solution, Dual]:
+    """The kernel, whose state is the design's ridge."""
+    rows, ridge = layout.tile, state.design.astype(model.work)
+    centre = Centre.split(layout.centre(model), rows.X[0].shape[-1])
     Z, Y, w = centred(rows, centre, model)
     design, finite = jax.vmap(functools.partial(_design, model=model))(rows.X, centre, Z, Y, w, ridge)
     scales, nobs = design.scales, (w != 0).sum(1, dtype=jnp.int32, keepdims=True)
     valid = finite & jnp.isfinite(ridge) & (ridge >= 0)
     solvable = valid & (ridge > 0) & (nobs > 0)
 
-    def first_step(design: _Design, target: _Target, Y: Array) -> _State:
+    def first_step(design: _Design, target: _Target, Y: Array) -> _Iterate:
         zeros, zero = jnp.zeros_like(Y), jnp.zeros_like(target.centre)
         return _newton_step(design, target, (zeros, zeros), zero, zero, Y, zero, model)
 
     targets = _Target(tuple(word.mT for word in rows.y), centre.y, scales.y_spread, scales.y_mean)
-    state = jax.vmap(jax.vmap(first_step, (None, 0, 0)))(design, targets, Y.mT)
-    state = _refine_all(design, targets, state, solvable, model)
+    found = jax.vmap(jax.vmap(first_step, (None, 0, 0)))(design, targets, Y.mT)
+    found = _refine_all(design, targets, found, solvable, model)
 
-    params, a = state.params.astype(model.result), state.a[0]
+    params, a = found.params.astype(model.result), found.a[0]
     size, kind = jnp.abs(Y).max(1), np.finfo(Y.dtype)
-    in_range = ~out_of_range(state.params, model).any(-1) & ((size == 0) | (size > kind.tiny / kind.eps**2))
-    status = status_of(state.accurate & in_range | (ridge == 0), ridge == 0, valid, nobs)
+    in_range = ~out_of_range(found.params, model).any(-1) & ((size == 0) | (size > kind.tiny / kind.eps**2))
+    status = status_of(found.accurate & in_range | (ridge == 0), ridge == 0, valid, nobs)
     sse = (w[:, None] * (design.D[:, None] * a) ** 2).sum(-1)
     noise = summation_error(jnp.int32(Z.shape[1]), Z.dtype) * scales.y_squares
     df_resid = (design.D * jnp.diagonal(design.C, 0, 1, 2)).sum(1, keepdims=True)
@@ -99,7 +102,7 @@ def solve_dual(layout: Whole, ridge: Array, model: Model) -> tuple[Solution, Dua
 
     solution = Solution(
         params=jnp.where(solvable[..., None], params, NAN),
-        level=result(state.level),
+        level=result(found.level),
         y_centre=jnp.where(ridge == 0, NAN, centre.y).astype(model.result),
         sse=result(sse),
         r2=result(explained_share(sse, scales.sst, noise)),
@@ -132,7 +135,7 @@ def _design(
     raised = jnp.maximum(D, 10 * PIVOT_MARGIN * error * jnp.diagonal(gram))
     gram = add_diagonal(gram, raised)
     norm = jnp.sqrt(jnp.diagonal(gram)) * e
-    factor = factorise(gram, error, jnp.zeros_like(w), jnp.int32(n))
+    factor = factorise(gram, error, jnp.zeros_like(w), jnp.int32(n), model)
     error += ((raised - D) / jnp.diagonal(gram)).max()
     C, g = einsum("ik,jk->ij", factor.inverse, factor.inverse) * e[:, None] * e, jnp.zeros_like(e)
     if model.intercept:
@@ -158,7 +161,7 @@ def _newton_step(
     residual: Array,
     excess: Array,
     model: Model,
-) -> _State:
+) -> _Iterate:
     """`excess` is eᵀa, which rounding leaves."""
     promise, u = promise_for(model), unit_roundoff(residual.dtype)
     step = einsum("ij,j->i", design.C, residual) - design.g * excess
@@ -168,10 +171,10 @@ def _newton_step(
     magnitude = jnp.sqrt(((step**2 + (u * a[0]) ** 2) * design.norm**2).sum())
     scales = design.scales._replace(y_spread=target.spread, y_mean=target.mean)
     ratio = error_ratio(params, design.response * magnitude, scales, promise.floor, model)
-    return _State(a, level, params, design.contracts & (ratio <= promise.params))
+    return _Iterate(a, level, params, design.contracts & (ratio <= promise.params))
 
 
-def _refine(design: _Design, target: _Target, state: _State, model: Model) -> _State:
+def _refine(design: _Design, target: _Target, state: _Iterate, model: Model) -> _Iterate:
     """A Newton step from residuals in double words."""
     keep, a = design.w != 0, state.a
     exact = dw.exact_minus(design.X, design.centre), dw.exact_minus(target.y, target.centre)
@@ -183,22 +186,17 @@ def _refine(design: _Design, target: _Target, state: _State, model: Model) -> _S
     return _newton_step(design, target, a, state.level, coef[0], residual, dw.sum_along(a, 0)[0], model)
 
 
-def _refine_all(design: _Design, targets: _Target, state: _State, solvable: Array, model: Model) -> _State:
+def _refine_all(design: _Design, targets: _Target, state: _Iterate, solvable: Array, model: Model) -> _Iterate:
     """Refine the targets (fits, k) that are short of the promise, and only those."""
-    fits, k = solvable.shape
 
-    def pick(tree: Any, *index: Array) -> Any:
-        return jax.tree.map(lambda leaf: leaf[index], tree)
+    def again(fit: Array, target: Array, live: Array, old: _Iterate) -> _Iterate:
+        def refined(design: _Design, target: _Target, live: Array, state: _Iterate) -> _Iterate:
+            def one_round(carry: tuple[Array, _Iterate]) -> tuple[Array, _Iterate]:
+                new = _refine(design, target, carry[1], model)
+                return jnp.where(new.accurate, 0, carry[0] - 1), new
 
-    def step(carry: tuple[Array, _State]) -> tuple[Array, _State]:
-        rounds_left, state = carry
-        rounds, flat = lax.top_k(rounds_left.ravel(), -(-fits * k // REFINED_SHARE))
-        fit, target = jnp.divmod(flat, k)
-        refine = jax.vmap(functools.partial(_refine, model=model))
-        refined = refine(pick(design, fit), pick(targets, fit, target), pick(state, fit, target))
-        fit = jnp.where(rounds > 0, fit, fits)
-        new = jnp.where(refined.accurate, 0, rounds - 1), refined
-        return jax.tree.map(lambda whole, part: whole.at[fit, target].set(part, mode="drop"), carry, new)
+            return lax.while_loop(lambda carry: carry[0] > 0, one_round, (jnp.int32(MAX_ROUNDS) * live, state))[1]
 
-    rounds = jnp.where(solvable & ~state.accurate, jnp.int32(MAX_ROUNDS), 0)
-    return lax.while_loop(lambda carry: carry[0].any(), step, (rounds, state))[1]
+        return jax.vmap(refined)(jax.tree.map(lambda leaf: leaf[fit], design), pick(targets, fit, target), live, old)
+
+    return redo(solvable & ~state.accurate, again, state, -(-solvable.size // REFINED_SHARE), model.serial)

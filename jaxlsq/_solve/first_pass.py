@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlsq._reduce.layouts import Layout
-from jaxlsq._reduce.tiles import Sums, cross_products, first_moments, is_filtered, only
-from jaxlsq._rows.types import NAN, Array, Centre, Model, Rows
+from jaxlsq._input.types import NAN, Array, Centre, Model
+from jaxlsq._kernels.interface import across_fits, inner
+from jaxlsq._kernels.lanes import add_diagonal, diagonal, how_many, index, total, transpose
+from jaxlsq._kernels.native import stored
+from jaxlsq._kernels.sums import Sums
+from jaxlsq._layouts.layout import Solvable
 from jaxlsq._solve.cholesky import factorise
-from jaxlsq._solve.lanes import across_fits, add_diagonal, diagonal, how_many, index, inner, total, transpose
 from jaxlsq._solve.promise import (
     Promise,
     error_ratio,
@@ -23,81 +25,19 @@ from jaxlsq._solve.promise import (
 )
 from jaxlsq._solve.solution import Estimate, Solution, conclude, explained_share
 
-# The rounding error of a long mean, in units of roundoff.
-SNAP = 64
 # A pivot within a few times its own rounding error cannot be told from zero, unless the rows are read again.
 ALIASED_WITHIN = 4
 
 
-def first_pass(layout: Layout, ridge: Array | None, model: Model) -> Solution:
+def first_pass(layout: Solvable, ridge: Array | None, model: Model) -> Solution:
     """Solve every fit. Those that may miss the promise are marked ILL_CONDITIONED, for repair."""
-    centre = find_centre(layout, model)
-    sums = layout.sum(cross_products, centre, model)
-    return solve_sums(sums, centre, ridge, layout.depth(), model, promise_for(model))
-
-
-def find_centre(layout: Layout, model: Model) -> Centre:
-    """The median of three rows costs nothing, ignores one outlier and makes a constant column exactly zero.
-
-    Where those rows may be missing or carry no weight, an extra read finds the mean.
-    """
-    samples = layout.sample()
-    if is_filtered(samples[0], model) or not layout.complete:
-        return mean_centre(layout, model)
-    return _median(samples, model)
-
-
-def mean_centre(layout: Layout, model: Model) -> Centre:
-    samples = layout.sample()
-    origin = _median(samples, model._replace(intercept=False))
-    if not model.intercept:
-        return origin
-    return _mean(layout.sum(first_moments, origin, model), samples if layout.complete else [], origin, model)
+    return solve_sums(layout.products(None, model), ridge, model)
 
 
 @functools.partial(jax.jit, static_argnames="model")
-def _median(samples: list[Rows], model: Model) -> Centre:
-    def median(a: Array, b: Array, c: Array) -> Array:
-        # Written as selections, which are one instruction each; `minimum` must also propagate NaN.
-        low, high = jnp.where(a < b, a, b), jnp.where(a > b, a, b)
-        high = jnp.where(high < c, high, c)
-        return storable(jnp.where(low > high, low, high), model)
-
-    rows = [
-        Centre(only(samples[0].present, row.X[0])[:, 0], only(samples[0].present, row.y[0])[:, 0]) for row in samples
-    ]
-    if not model.intercept:
-        return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, model.work), rows[0])
-    # As one kernel it is computed once, and not again inside each kernel that needs it.
-    return across_fits(functools.partial(jax.tree.map, median), model, rows[0].X.shape[1], rows[0].y.shape[1], *rows)
-
-
-@functools.partial(jax.jit, static_argnames="model")
-def _mean(sums: Array, samples: list[Rows], origin: Centre, model: Model) -> Centre:
-    mean = sums[:, 1:] / sums[:, :1]
-    # A mean within rounding of a row is replaced by it, so that a constant column is exactly zero here too.
-    for row in samples:
-        values = jnp.concatenate([row.X[0][:, 0].astype(mean.dtype), row.y[0][:, 0].astype(mean.dtype)], -1)
-        mean = jnp.where(jnp.abs(mean - values) <= SNAP * unit_roundoff(mean.dtype) * jnp.abs(mean), values, mean)
-    return Centre(*jnp.split(storable(mean, model), [origin.X.shape[1]], 1))
-
-
-def storable(centre: Array, model: Model) -> Array:
-    """The nearest finite centre that the result's type holds exactly, in working precision."""
-    centre = centre.astype(model.work)
-    if model.result != model.work:  # XLA may skip a pair of casts, but not this
-        kind = np.finfo(model.result)
-        centre = jax.lax.reduce_precision(centre, kind.nexp, kind.nmant)
-    return jnp.where(jnp.isfinite(centre), centre, 0)
-
-
-@functools.partial(jax.jit, static_argnames=("model", "promise"))
-def solve_sums(
-    sums: Sums, centre: Centre, ridge: Array | None, depth: Array, model: Model, promise: Promise
-) -> Solution:
-    """Solve normal equations (fits, ...) that were summed in chains of `depth` additions."""
-    solve = functools.partial(solve_lanes, model=model, promise=promise)
-    return across_fits(solve, model, centre.X.shape[1], centre.y.shape[1], sums, centre, ridge, depth)
+def solve_sums(sums: Sums, ridge: Array | None, model: Model) -> Solution:
+    solve = functools.partial(solve_lanes, model=model, promise=promise_for(model))
+    return across_fits(solve, model, sums.second.shape[1], sums.squares.shape[1], sums, ridge)
 
 
 def penalise(ridge: Array | None, tolerance: Array, nobs: Array, model: Model) -> tuple[Array, Array, Array]:
@@ -108,23 +48,13 @@ def penalise(ridge: Array | None, tolerance: Array, nobs: Array, model: Model) -
     return penalty, jnp.where(ridge > 0, 0, tolerance), jnp.where(ridge > 0, len(penalty), nobs)
 
 
-def solve_lanes(
-    sums: Sums,
-    centre: Centre,
-    ridge: Array | None,
-    depth: Array,
-    model: Model,
-    promise: Promise,
-    precision: Array | None = None,
-) -> Solution:
-    """`solve_sums` for arguments and results that have their fits last.
-
-    `precision` (p, *lanes) is the epsilon that each column came in, where the model does not know it.
-    """
-    nobs, products, y_squares = sums
+def solve_lanes(sums: Sums, ridge: Array | None, model: Model, promise: Promise) -> Solution:
+    """`solve_sums` for arguments and results that have their fits last."""
+    nobs, products, y_squares = sums.count, stored(sums.products()), sums.squares
     size, first, u = len(products), model.first, unit_roundoff(products.dtype)
-    squares, error = diagonal(products), summation_error(depth, products.dtype)
-    precision = precision_of(model, error) if precision is None else precision
+    centre = Centre(sums.centre[: size - 1], sums.centre[size - 1 :])
+    squares, error = diagonal(products), summation_error(sums.depth, products.dtype)
+    precision = precision_of(model, error) if sums.precision is None else sums.precision
     scales = measure(products[0], squares, y_squares, *centre, model, precision)
     tolerance = jnp.sqrt(ALIASED_WITHIN * error) * scales.norm + scales.uncertain if promise.final else scales.tolerance
     penalty, tolerance, most = penalise(ridge, tolerance, nobs, model)
@@ -132,10 +62,10 @@ def solve_lanes(
     if ridge is not None:
         gram = add_diagonal(gram, penalty)
 
-    factor = factorise(gram, error, tolerance, most)
+    factor = factorise(gram, error, tolerance, most, model)
     T = factor.inverse
-    projected = inner(T, cross)
-    theta = inner(transpose(T), projected)
+    projected = inner(T, cross, model)
+    theta = inner(transpose(T), projected, model)
     params = uncentre(theta, centre.X, model)
     sse = y_squares - total(projected**2)
     if ridge is not None:
@@ -145,7 +75,7 @@ def solve_lanes(
     # and G⁻¹ carries that to the parameters. A poor centre shows in the norms, collinearity in G⁻¹.
     norm = jnp.sqrt(diagonal(gram))
     magnitude = y_squares + total((theta * norm[:, None]) ** 2)
-    response = inner(transpose(T * norm[:, None]), transpose(uncentre(T, centre.X, model)))
+    response = inner(transpose(T * norm[:, None]), transpose(uncentre(T, centre.X, model)), model)
     params_error = jnp.sqrt(total(response**2))[:, None] * (error * jnp.sqrt(magnitude))
     if model.intercept:
         rounding = 4 * u * (jnp.abs(centre.y) + total(jnp.abs(theta[1:] * centre.X[:, None])))
@@ -161,7 +91,7 @@ def solve_lanes(
     if promise.final:
         # The sums hide a small difference between columns, but not its product with a y that depends on it.
         null = jnp.where(factor.kept, 0, factor.columns)
-        slope = jnp.abs(inner(null, cross - inner(gram, theta)))
+        slope = jnp.abs(inner(null, cross - inner(gram, theta, model), model))
         rounding = total(jnp.abs(null) * norm[:, None])[:, None] * (ALIASED_WITHIN * error * jnp.sqrt(magnitude))
         coarse = total(jnp.abs(null) * scales.uncertain[:, None])[:, None] * jnp.sqrt(sse + error * magnitude)
         decided &= interpolates | (how_many(slope > rounding + coarse) == 0)

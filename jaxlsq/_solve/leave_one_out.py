@@ -16,15 +16,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlsq._reduce import short_sums
-from jaxlsq._reduce.layouts import Whole
-from jaxlsq._reduce.plan import even_part
-from jaxlsq._reduce.tiles import centred, einsum, only
-from jaxlsq._rows.arrays import known
-from jaxlsq._rows.types import NAN, Array, Model
+from jaxlsq._input.arrays import known
+from jaxlsq._input.types import NAN, Array, Centre, Model
+from jaxlsq._kernels import short_sums
+from jaxlsq._kernels.interface import across_fits, inner
+from jaxlsq._kernels.lanes import add_diagonal, diagonal, einsum, transpose
+from jaxlsq._kernels.plan import even_part
+from jaxlsq._kernels.tiles import centred, only
+from jaxlsq._layouts.layout import State
+from jaxlsq._layouts.tiled import Whole
 from jaxlsq._solve.cholesky import factorise
-from jaxlsq._solve.first_pass import mean_centre
-from jaxlsq._solve.lanes import across_fits, add_diagonal, diagonal, inner, transpose
 from jaxlsq._solve.orthogonal import leverage_error, orthogonalise, products
 
 # Residuals of one fit that are held at a time.
@@ -33,13 +34,13 @@ RESIDUALS = 1 << 20
 
 @dataclasses.dataclass(frozen=True)
 class BestPenalty:
-    """A kernel that gives (fits, k): the index of the penalty with the least error."""
+    """A kernel that gives (fits, k): the index of the penalty with the least error, of those in the design's state."""
 
     wide: bool  # there are more columns than rows, padding apart
     maybe_zero: bool  # a penalty is zero, or they are traced
 
-    def __call__(self, layout: Whole, penalties: Array, model: Model) -> Array:
-        errors = leave_one_out(layout, penalties, model, self.wide, self.maybe_zero)
+    def __call__(self, layout: Whole, state: State, model: Model) -> Array:
+        errors = leave_one_out(layout, state.design[:, 0], model, self.wide, self.maybe_zero)
         return lax.argmin(jnp.where(jnp.isnan(errors), np.float32("inf"), errors), errors.ndim - 1, jnp.int32)
 
 
@@ -58,8 +59,9 @@ class Spectrum(NamedTuple):
 
 def leave_one_out(layout: Whole, penalties: Array, model: Model, wide: bool, maybe_zero: bool) -> Array:
     """(fits, k, penalties): Σ w·r², with each row's r from the fit without it. `penalties` is (fits, penalties)."""
-    centre = mean_centre(layout, model)
-    Z, Y, w = map(known, centred(layout.tile, centre, model))
+    rows = layout.tile
+    centre = Centre.split(layout.centre(model, mean=True), rows.X[0].shape[-1])
+    Z, Y, w = map(known, centred(rows, centre, model))
     penalties, root = penalties.astype(w.dtype), jnp.sqrt(w)[..., None]
     Z, Y = Z * root, Y * root
 
@@ -129,11 +131,11 @@ def _by_columns(Q: Array, R: Array, penalties: Array, model: Model) -> Spectrum:
     def inverse(K: Array, middle: Array) -> Array:
         """Zero in the rows of the columns that Q lacks. Rounding must not swamp what makes the rest definite."""
         K = add_diagonal(K, jnp.where(diagonal(K) > 0, jnp.maximum(middle, p * eps * diagonal(K)), 0))
-        T = transpose(factorise(K, jnp.zeros_like(middle), jnp.zeros_like(K[0]), jnp.int32(p)).inverse)
-        return inner(T, T)
+        T = transpose(factorise(K, jnp.zeros_like(middle), jnp.zeros_like(K[0]), jnp.int32(p), model).inverse)
+        return inner(T, T, model)
 
     K = einsum("fik,fjk->fij", R, R)
-    values, V = _eigh(across_fits(inverse, model._replace(serial=False), p, 0, K, middle), model)
+    values, V = _eigh(across_fits(inverse, model, p, 0, K, middle), model)
     values = jnp.maximum(values, 0)
     return Spectrum(einsum("fni,fij->fnj", Q, V), jnp.maximum(1 - middle[:, None] * values, 0), values)
 

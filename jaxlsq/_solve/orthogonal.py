@@ -4,11 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlsq._reduce import short_sums
-from jaxlsq._reduce.tiles import einsum
-from jaxlsq._rows.types import Array, Model
+from jaxlsq._input.types import Array, Model
+from jaxlsq._kernels import short_sums
+from jaxlsq._kernels.interface import across_fits
+from jaxlsq._kernels.lanes import diagonal, einsum, largest, total, transpose
 from jaxlsq._solve.cholesky import Factor, factorise
-from jaxlsq._solve.lanes import across_fits, diagonal, largest, total, transpose
 from jaxlsq._solve.promise import RESOLUTION, summation_error
 
 # Q is orthonormal enough once QᵀQ is off by no more than this many times the error of one sum.
@@ -41,12 +41,12 @@ def orthogonalise(A: Array, nobs: Array, centre: Array | None, model: Model) -> 
         tolerance = tolerance.at[:, first:].add(np.asarray(model.precision, A.dtype) * size)
 
     def factor_lanes(gram: Array, basis: Array, tolerance: Array, nobs: Array) -> tuple[Factor, Array]:
-        factor = factorise(gram, error, tolerance, nobs, basis)
+        factor = factorise(gram, error, tolerance, nobs, model, basis)
         return factor, factor.decided & (largest(total(transpose(factor.step**2)) * diagonal(gram)) <= AMPLIFICATION)
 
     def factor_of(gram: Array, basis: Array) -> tuple[Factor, Array]:
         """The factor of A·basis, and whether it is final."""
-        return across_fits(factor_lanes, model._replace(serial=False), A.shape[-1], 0, gram, basis, tolerance, nobs)
+        return across_fits(factor_lanes, model, A.shape[-1], 0, gram, basis, tolerance, nobs)
 
     def again(state: tuple[Array, ...]) -> tuple[Array, ...]:
         rounds_left, basis, *_ = state

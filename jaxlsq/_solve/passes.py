@@ -1,65 +1,59 @@
-"""Which kernels solve a call: those for targets that share their rows, or those for targets that miss their own.
+"""The kernels that solve a call: for targets that share their rows, and for those that miss their own.
+
+The state of the design is its ridge, if it has one.
 
 Targets that miss different rows of one design still share its products. A matmul with their masks gives every Gram
 matrix, about one centre for all. That centre may suit a target badly, and a bad row spoils the whole matmul, so any
 target that does not come out OK starts again alone.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlsq._reduce.layouts import Layout
-from jaxlsq._reduce.tiles import (
-    THIN,
-    Sums,
-    centred,
-    centred_targets,
-    column_sums,
-    einsum,
-    sums_by_target,
-    target_terms,
-    weighted_design,
-)
-from jaxlsq._rows.types import Array, Centre, Model, Rows
-from jaxlsq._solve.first_pass import first_pass, solve_sums, storable
-from jaxlsq._solve.promise import promise_for
+from jaxlsq._input.types import Array, Centre, Model, Rows
+from jaxlsq._kernels.array_products import as_sums, sums_by_target, target_terms, weighted_design
+from jaxlsq._kernels.centres import storable
+from jaxlsq._kernels.lanes import einsum
+from jaxlsq._kernels.sums import Sums
+from jaxlsq._kernels.tiles import centred, centred_targets, column_sums
+from jaxlsq._layouts.layout import Solvable, State
+from jaxlsq._solve.first_pass import first_pass, solve_sums
 from jaxlsq._solve.repair import repair
 from jaxlsq._solve.solution import Solution, Status
 
-# Fewer targets than this do not repay forming the products of every two columns.
-MANY_TARGETS = 32
+
+def _ridge(state: State) -> Array | None:
+    return None if state.design is None else state.design[:, 0]
 
 
-class Passes(NamedTuple):
-    first: Callable[[Layout, Array | None, Model], Solution]
-    # For the targets that `first` left ILL_CONDITIONED, one each. Its state is their solution and ridge.
-    again: Callable[[Layout, tuple[Solution, Array | None], Model], Solution]
-    changed: tuple[str, ...]  # the fields that `again` may change
+def unfinished(solution: Solution) -> Array:
+    return solution.status == Status.ILL_CONDITIONED.value
 
 
-def suits_own_rows(p: int, k: int) -> bool:
-    return p < THIN and k >= MANY_TARGETS
+def solve_shared(layout: Solvable, state: State, model: Model) -> Solution:
+    return first_pass(layout, _ridge(state), model)
 
 
-def _repair(layout: Layout, state: tuple[Solution, Array | None], model: Model) -> Solution:
-    return repair(layout, *state, model)
+def repair_shared(layout: Solvable, state: State, model: Model) -> Solution:
+    """The targets' state is their solution so far."""
+    first = state.targets
+    return repair(layout, first, _ridge(state), model)._replace(
+        centre=first.centre, y_centre=first.y_centre, nobs=first.nobs
+    )
 
 
-def _start_again(layout: Layout, state: tuple[Solution, Array | None], model: Model) -> Solution:
-    first = first_pass(layout, state[1], model)
+def solve_alone(layout: Solvable, state: State, model: Model) -> Solution:
+    first = solve_shared(layout, state, model)
 
     def pick(repaired: Array, kept: Array) -> Array:
         short = jnp.expand_dims(first.status == Status.ILL_CONDITIONED, range(2, kept.ndim))
         return jnp.where(short, repaired, kept)
 
-    return jax.tree.map(pick, repair(layout, first, state[1], model), first)
+    return jax.tree.map(pick, repair(layout, first, _ridge(state), model), first)
 
 
-def _first_pass_by_target(layout: Layout, ridge: Array | None, model: Model) -> Solution:
+def solve_by_target(layout: Solvable, state: State, model: Model) -> Solution:
     row = layout.sample()[0]
     centre = Centre(*(jnp.zeros_like(words[0][:, 0], model.work) for words in (row.X, row.y)))
     fits, k = centre.y.shape
@@ -67,8 +61,9 @@ def _first_pass_by_target(layout: Layout, ridge: Array | None, model: Model) -> 
         x, y = map(jnp.asarray, layout.sum(_first_moments, centre, model))  # NumPy would warn of an empty target
         centre = Centre(storable(x[:, 1:] / x[:, :1], model), storable(y[:, 1] / y[:, 0], model))
     sums = jax.tree.map(lambda leaf: leaf.reshape(fits * k, *leaf.shape[2:]), layout.sum(_products, centre, model))
-    x, ridge, depth = jax.tree.map(lambda leaf: jnp.repeat(leaf, k, 0), (centre.X, ridge, layout.depth()))
-    solution = solve_sums(sums, Centre(x, centre.y.reshape(-1, 1)), ridge, depth, model, promise_for(model))
+    x, ridge, depth = jax.tree.map(lambda leaf: jnp.repeat(leaf, k, 0), (centre.X, _ridge(state), layout.depth()))
+    sums = sums._replace(centre=jnp.concatenate([x, centre.y.reshape(-1, 1)], 1), depth=depth)
+    solution = solve_sums(sums, ridge, model)
     settled = (solution.status == Status.OK) | (solution.status == Status.TOO_FEW_ROWS)
     solution = solution._replace(status=jnp.where(settled, solution.status, np.int8(Status.ILL_CONDITIONED)))
     return jax.tree.map(lambda leaf: leaf.reshape(fits, k, *leaf.shape[2:]), solution)
@@ -107,8 +102,4 @@ def _products(tile: Rows, centre: Centre, model: Model) -> Sums:
     place[np.triu_indices(m)] = np.arange(m * (m + 1) // 2)
     entries = [[*(masked[:, q] for q in row), of_y[:, i]] for i, row in enumerate(np.maximum(place, place.T))]
     products = jnp.moveaxis(jnp.stack([jnp.stack(row) for row in entries]), (0, 1), (2, 3))
-    return Sums(masked[:, -1].astype(jnp.int32), products, of_y[:, -1, :, None])
-
-
-SHARED_ROWS = Passes(first_pass, _repair, ("params", "level", "sse", "r2", "status", "factor", "rank"))
-OWN_ROWS = Passes(_first_pass_by_target, _start_again, (*SHARED_ROWS.changed, "centre", "y_centre"))
+    return as_sums(masked[:, -1], products, of_y[:, -1, :, None])

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlsq._rows.types import FLOAT32, Array, Model
-from jaxlsq._solve.lanes import largest, total, transpose
+from jaxlsq._input.types import FLOAT32, Array, Model
+from jaxlsq._kernels.lanes import largest, total, transpose
 
 # Columns closer to dependent than this many epsilons of their spread are beyond what refinement can resolve.
 RESOLUTION = 64

@@ -12,23 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlsq._reduce.layouts import Layout
-from jaxlsq._reduce.tiles import centred, column_sums, einsum, only, row_weights, usable
-from jaxlsq._rows.types import Array, Centre, Model, Rows
-from jaxlsq._solve import double_word as dw
+from jaxlsq._input.types import Array, Centre, Model, Rows
+from jaxlsq._kernels import double_word as dw
+from jaxlsq._kernels.interface import across_fits, inner
+from jaxlsq._kernels.lanes import diagonal, einsum, how_many, index, largest, pair_total, total, transpose
+from jaxlsq._kernels.tiles import centred, column_sums, only, row_weights, usable
+from jaxlsq._layouts.layout import Solvable
 from jaxlsq._solve.cholesky import Factor, factorise
 from jaxlsq._solve.first_pass import penalise
-from jaxlsq._solve.lanes import (
-    across_fits,
-    diagonal,
-    how_many,
-    index,
-    inner,
-    largest,
-    pair_total,
-    total,
-    transpose,
-)
 from jaxlsq._solve.promise import (
     Scales,
     error_ratio,
@@ -65,7 +56,7 @@ class Round(NamedTuple):
     gradient: dw.Pair  # (fits, m): AᵀWr
 
 
-class State(NamedTuple):
+class Progress(NamedTuple):
     point: Point
     scales: Scales
     ridge: Array | None
@@ -76,14 +67,14 @@ class State(NamedTuple):
     rounds_left: Array
 
 
-def repair(layout: Layout, first: Solution, ridge: Array | None, model: Model) -> Solution:
+def repair(layout: Solvable, first: Solution, ridge: Array | None, model: Model) -> Solution:
     """Improve on `first`, keeping its centre, which other targets may share."""
     centre = Centre(first.centre[:, 0].astype(model.work), first.y_centre.astype(model.work))
     scale = _scale(layout.sum(_magnitudes, centre, model))
     state = _start(layout.sum(_scaled_moments, (centre, scale), model), centre, scale, first, ridge, model)
     depth = layout.depth()
 
-    def one_round(state: State) -> State:
+    def one_round(state: Progress) -> Progress:
         return _improve(state, layout.sum(_read, state.point, model), depth, model)
 
     return _finish(layout.repeat(lambda state: state.rounds_left.any(), one_round, state), depth, model)
@@ -114,8 +105,8 @@ def _column_scale(scale: Array, model: Model) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames="model")
-def _start(moments: Any, centre: Centre, scale: Array, first: Solution, ridge: Array | None, model: Model) -> State:
-    def start(moments: Any, centre: Centre, scale: Array, first: Solution, ridge: Array | None) -> State:
+def _start(moments: Any, centre: Centre, scale: Array, first: Solution, ridge: Array | None, model: Model) -> Progress:
+    def start(moments: Any, centre: Centre, scale: Array, first: Solution, ridge: Array | None) -> Progress:
         sums, squares = moments
         scales = measure(sums, squares[:-1], squares[-1:], centre.X * scale[1:-1], centre.y * scale[-1], model)
         theta = first.params[0].astype(model.work)
@@ -128,9 +119,9 @@ def _start(moments: Any, centre: Centre, scale: Array, first: Solution, ridge: A
         point = Point(jnp.concatenate(centre), scale, basis, (theta, jnp.zeros_like(theta)), bound)
         nobs, sse = first.nobs[0], jnp.zeros_like(scales.sst)
         rounds = jnp.where((scales.weight > 0) & (first.status[0] == Status.ILL_CONDITIONED), jnp.int32(MAX_ROUNDS), 0)
-        return State(point, scales, ridge, nobs, theta != 0, sse, jnp.zeros_like(sse, bool), rounds)
+        return Progress(point, scales, ridge, nobs, theta != 0, sse, jnp.zeros_like(sse, bool), rounds)
 
-    return across_fits(start, model, centre.X.shape[1], 1, moments, centre, scale, first, ridge, seldom=True)
+    return across_fits(start, model, centre.X.shape[1], 1, moments, centre, scale, first, ridge)
 
 
 def _first_basis(factor: Array, scale: Array, norm: Array, model: Model) -> Array:
@@ -166,25 +157,25 @@ def _read(tile: Rows, point: Point, model: Model) -> Round:
 
 
 @functools.partial(jax.jit, static_argnames="model")
-def _improve(state: State, sums: Round, depth: Array, model: Model) -> State:
+def _improve(state: Progress, sums: Round, depth: Array, model: Model) -> Progress:
     improve = functools.partial(_improve_lanes, model=model)
-    return across_fits(improve, model, state.scales.mean.shape[1], 1, state, sums, depth, seldom=True)
+    return across_fits(improve, model, state.scales.mean.shape[1], 1, state, sums, depth)
 
 
-def _improve_lanes(state: State, sums: Round, depth: Array, model: Model) -> State:
+def _improve_lanes(state: Progress, sums: Round, depth: Array, model: Model) -> Progress:
     point, scales, promise = state.point, state.scales, promise_for(model)
     u, error = unit_roundoff(sums.gram.dtype), summation_error(depth, sums.gram.dtype)
     gram, squares, gradient = sums.gram[:-1, :-1], sums.gram[-1, -1], sums.gradient
     penalty, tolerance, most = penalise(state.ridge, scales.tolerance, state.nobs, model)
     if state.ridge is not None:
         penalty = penalty * point.scale[0] * _column_scale(point.scale, model) * _column_scale(point.scale, model)
-        gram += inner(point.basis * penalty[:, None], point.basis)
+        gram += inner(point.basis * penalty[:, None], point.basis, model)
         gradient = dw.add(gradient, dw.multiply((-penalty, jnp.zeros_like(penalty)), point.theta))
 
-    factor = factorise(gram, error, tolerance, most, point.basis)
+    factor = factorise(gram, error, tolerance, most, model, point.basis)
     T = factor.inverse
-    projected = inner(T, (gradient[0] + gradient[1])[:, None])
-    step = inner(transpose(T), projected)[:, 0]
+    projected = inner(T, (gradient[0] + gradient[1])[:, None], model)
+    step = inner(transpose(T), projected, model)[:, 0]
     gain = total(projected**2)[0]
     sse = squares - gain - total(penalty * step * (2 * point.theta[0] + step))
     theta = dw.exact_sum(*dw.add(point.theta, (step, jnp.zeros_like(step))))
@@ -232,8 +223,8 @@ def _params(theta: dw.Pair, centre: Array, model: Model) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames="model")
-def _finish(state: State, depth: Array, model: Model) -> Solution:
-    def finish(state: State, depth: Array) -> Solution:
+def _finish(state: Progress, depth: Array, model: Model) -> Solution:
+    def finish(state: Progress, depth: Array) -> Solution:
         point, scales = state.point, state.scales
         scale, weight_scale, y_scale = _column_scale(point.scale, model), point.scale[0], point.scale[-1]
         scaled = _params(point.theta, point.centre * point.scale[1:], model)
@@ -262,4 +253,4 @@ def _finish(state: State, depth: Array, model: Model) -> Solution:
             model,
         )
 
-    return across_fits(finish, model, state.scales.mean.shape[1], 1, state, depth, seldom=True)
+    return across_fits(finish, model, state.scales.mean.shape[1], 1, state, depth)

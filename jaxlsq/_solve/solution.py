@@ -6,10 +6,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlsq._rows.arrays import known, namespace
-from jaxlsq._rows.types import FLOAT32, NAN, Array, Model
+from jaxlsq._input.arrays import known, namespace
+from jaxlsq._input.types import FLOAT32, NAN, Array, Model
+from jaxlsq._kernels.lanes import diagonal, how_many, index, transpose
+from jaxlsq._kernels.native import stored
 from jaxlsq._solve.cholesky import Factor
-from jaxlsq._solve.lanes import diagonal, how_many, index, transpose
 
 
 class Status(enum.IntEnum):
@@ -120,8 +121,9 @@ def conclude(
     def result(values: Array) -> Array:
         return jnp.where(solved, narrow(values), NAN)
 
-    null = transpose(jnp.where(factor.kept, 0, factor.columns / diagonal(factor.columns)))
-    packed = jnp.where(index(null, 0) > index(null, 1), null, factor.inverse)
+    columns = stored(factor.columns)
+    null = transpose(columns) * jnp.where(factor.kept, 0, 1 / diagonal(columns))[:, None]
+    packed = jnp.where(index(null, 0) > index(null, 1), null, columns * factor.kept)
     return Solution(
         params=transpose(result(jnp.where(factor.kept[:, None], params, NAN))),
         level=result(estimate.level),

@@ -6,9 +6,9 @@ from typing import Any
 
 from jax import export
 
+from jaxlsq._api.moments import Moments
+from jaxlsq._api.result import Fit
 from jaxlsq._inference.covariance import HAC, Cluster
-from jaxlsq._merge.moments import Moments
-from jaxlsq._result.fit import Fit
 from jaxlsq._stored.pickles import TUPLES
 from jaxlsq._stored.plain import FORMAT, RECORDS, as_fields, check_format, from_fields
 

@@ -10,18 +10,18 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlsq._api.moments import Form, Moments, placed
+from jaxlsq._api.result import Fit
+from jaxlsq._engine.moment_rules import Encoded, from_bits, to_bits
 from jaxlsq._inference.covariance import Sandwich
-from jaxlsq._merge.moments import Form, Moments, placed
-from jaxlsq._merge.state import State, from_bits, to_bits
-from jaxlsq._result.fit import Fit
-from jaxlsq._result.kind import Kind
-from jaxlsq._rows.arrays import is_jax
-from jaxlsq._rows.labels import Names
+from jaxlsq._inference.kind import Kind
+from jaxlsq._input.arrays import is_jax
+from jaxlsq._input.labels import Names
 from jaxlsq._solve.solution import Solution
 
 FORMAT = 2
 # The fields that are records themselves.
-RECORDS = {"solution": Solution, "sandwich": Sandwich, "kind": Kind, "names": Names, "form": Form, "state": State}
+RECORDS = {"solution": Solution, "sandwich": Sandwich, "kind": Kind, "names": Names, "form": Form, "state": Encoded}
 
 
 def check_format(number: int, what: str) -> None:
@@ -74,7 +74,7 @@ def store_moments(moments: Moments) -> dict[str, Any]:
     words, nudge = moments._state
     if not isinstance(words, np.ndarray | jax.Array) or words.dtype != np.uint32:  # placeholders, or a gradient
         return {"fields": as_fields(moments)}
-    bits = to_bits(State(jax.device_get(words), None))
+    bits = to_bits(Encoded(jax.device_get(words), None))
     return {"bits": bits, "dtype": nudge.dtype.name, "jax": is_jax(moments), "form": as_fields(moments._form)}
 
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlsq._rows.arrays import Columns
-from jaxlsq._run.workers import in_parallel
+from jaxlsq._input.arrays import Columns
+from jaxlsq._kernels.workers import in_parallel
 from jaxlsq._tables.frames import Frame, Name, column
 from jaxlsq._tables.numeric import as_numbers, has_missing, is_missing
 

@@ -10,8 +10,8 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxlsq._rows.types import FLOAT64
-from jaxlsq._run.workers import in_parallel
+from jaxlsq._input.types import FLOAT64
+from jaxlsq._kernels.workers import in_parallel
 from jaxlsq._tables.frames import Frame, Name, Series, column
 from jaxlsq._tables.numeric import as_numbers
 

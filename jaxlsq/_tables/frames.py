@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxlsq._rows.labels import library_of
+from jaxlsq._input.labels import library_of
 from jaxlsq._tables.encodings import Series, decoded, nan_as_null
 
 Frame: TypeAlias = "nw.DataFrame[Any]"

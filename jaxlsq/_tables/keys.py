@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxlsq._run.workers import in_parallel
+from jaxlsq._kernels.workers import in_parallel
 from jaxlsq._tables.encodings import is_arrow_float16, nan_as_null, unwrapped, without_categories
 from jaxlsq._tables.frames import Name, Series, new_series, take
 from jaxlsq._tables.numeric import as_numbers, from_objects, python_values

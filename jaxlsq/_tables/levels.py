@@ -9,9 +9,9 @@ import dataclasses
 
 import numpy as np
 
+from jaxlsq._api.result import Fit
 from jaxlsq._inference.uncertainty import resolution
-from jaxlsq._result.fit import Fit
-from jaxlsq._rows.arrays import known
+from jaxlsq._input.arrays import known
 from jaxlsq._tables.design import Variables
 
 

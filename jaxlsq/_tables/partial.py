@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from jaxlsq._merge.moments import Moments, moments
+from jaxlsq._api.moments import Moments, moments
 from jaxlsq._tables import sample
 from jaxlsq._tables.design import Variables, read_design
 from jaxlsq._tables.edits import with_own_copies

@@ -6,11 +6,11 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxlsq._fit import fit, fit_groups
+from jaxlsq._api.fit import fit, fit_groups
+from jaxlsq._api.rolling import fit_rolling
 from jaxlsq._inference.covariance import HAC, ByPeriod, Cluster, Covariance, name_of
-from jaxlsq._merge.rolling import fit_rolling
-from jaxlsq._rows.labels import check_aligned
-from jaxlsq._rows.problem import prepare
+from jaxlsq._input.labels import check_aligned
+from jaxlsq._input.problem import prepare
 from jaxlsq._tables import edits, partial, sample
 from jaxlsq._tables.design import INTERCEPT, Variables, read_design
 from jaxlsq._tables.frames import Frame, Name, as_frame, as_names, column, one_name

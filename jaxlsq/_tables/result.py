@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal
 import jax
 import numpy as np
 
+from jaxlsq._api.result import Fit
 from jaxlsq._inference.estimates import report
 from jaxlsq._inference.pointwise import determined, influence_of
 from jaxlsq._inference.uncertainty import outside
-from jaxlsq._result.fit import Fit
 from jaxlsq._solve.solution import Status
 from jaxlsq._stored.base import Stored
 from jaxlsq._tables import levels, summary

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxlsq._run.grouping import group_rows
+from jaxlsq._layouts.grouping import group_rows
 from jaxlsq._tables import edits
 from jaxlsq._tables.encodings import has_own_order, nan_as_null, unwrapped, without_categories
 from jaxlsq._tables.frames import Frame, Name, Series, column, new_series, take

@@ -8,7 +8,7 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxlsq._rows.objects import LONG_INTEGER
+from jaxlsq._input.objects import LONG_INTEGER
 from jaxlsq._tables.encodings import cast_arrow, is_decimal, storage_type, without_categories
 from jaxlsq._tables.frames import Frame, Series, new_series
 from jaxlsq._tables.keys import Instant, check_comparable, comparable

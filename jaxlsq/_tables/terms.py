@@ -15,7 +15,7 @@ from formulaic.parser import DefaultFormulaParser
 from formulaic.parser.algos.tokenize import tokenize
 from formulaic.parser.types import ASTNode, Token
 
-from jaxlsq._rows.problem import MAX_COLUMNS
+from jaxlsq._input.problem import MAX_COLUMNS
 from jaxlsq._tables import expressions
 from jaxlsq._tables.design import INTERCEPT
 from jaxlsq._tables.frames import Name, suggestion

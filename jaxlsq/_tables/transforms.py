@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from formulaic.transforms import TRANSFORMS
 
-from jaxlsq._rows.problem import MAX_COLUMNS
+from jaxlsq._input.problem import MAX_COLUMNS
 
 # A formula's design is dense, and this many cells take 8 GB.
 MAX_CELLS = 2**30

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxlsq import Status, fit
-from jaxlsq._rows.words import to_words, word_count
+from jaxlsq._input.words import to_words, word_count
 from tests.oracle import D_X, D_Y, digits, exact_fit
 
 

@@ -1,0 +1,1 @@
+"""The entry points for arrays, and the results that callers hold."""

@@ -1,0 +1,90 @@
+"""The entry points for stacks and groups."""
+
+from typing import Any, Literal
+
+from jaxlsq._api.result import Fit, make_fit
+from jaxlsq._engine.solving import solve
+from jaxlsq._inference import sandwich
+from jaxlsq._inference.covariance import Covariance, name_of
+from jaxlsq._input.problem import Problem, prepare
+
+
+def fit(
+    X: Any,
+    y: Any,
+    *,
+    weights: Any = None,
+    ridge: Any = 0.0,
+    intercept: bool = True,
+    missing: Literal["propagate", "drop"] = "propagate",
+    cov: Covariance = "classical",
+    multi_target: bool | None = None,
+    compute_dtype: Any = None,
+) -> Fit:
+    """Fit y ≈ β₀ + Xβ for every member of a stack, minimising Σ w·r² + ridge·‖β‖².
+
+    Args:
+        X: (..., n, p), or (n,) for one column. Leading axes of size 1 broadcast.
+        y: (..., n), or (..., n, k) for k targets on one design.
+        weights: precision weights (..., n) or (..., n, k). A row of weight 0 does not exist, whatever it holds.
+        ridge: the penalty, a scalar or an array with every batch axis. The intercept is never penalised.
+        intercept: whether to fit β₀.
+        missing: "propagate" makes a fit with a NaN invalid; "drop" leaves the row out, per fit and per target.
+        cov: the covariance behind errors and tests: "classical", "HC0" to "HC3", `Cluster(ids)` or `HAC(lags)`.
+        multi_target: whether the last axis of y is targets. Needed only when X and y have the same shape.
+        compute_dtype: the working precision; by default float64, and float32 on TPU.
+
+    Returns:
+        A `Fit` of NumPy arrays for NumPy input, else of JAX arrays. A bad member gets a status and never raises.
+
+    >>> fit([0, 1, 2, 3, 4], [1, 3, 2, 5, 4]).params
+    array([1.4, 0.8])
+    """
+    problem = prepare(
+        X, y, weights=weights, ridge=ridge, intercept=intercept, missing=missing, multi_target=multi_target,
+        compute_dtype=compute_dtype, cluster_axes=getattr(cov, "axes", ()),
+    )  # fmt: skip
+    return _fit(problem, cov)
+
+
+def fit_groups(
+    X: Any,
+    y: Any,
+    groups: Any,
+    *,
+    num_groups: int | None = None,
+    weights: Any = None,
+    ridge: Any = 0.0,
+    intercept: bool = True,
+    missing: Literal["propagate", "drop"] = "propagate",
+    cov: Covariance = "classical",
+    multi_target: bool | None = None,
+    compute_dtype: Any = None,
+) -> Fit:
+    """Fit one regression per group of long data, X (N, p) and y (N,) or (N, k).
+
+    Args:
+        groups: an integer code per row, in any order. A negative code is no group.
+        num_groups: the size of the result; by default the largest code plus one. Needed under `jit`.
+
+    The other options are those of `fit`.
+
+    >>> fit_groups([0, 0, 1, 1], [1, 0, 3, 5], [0, 1, 0, 1]).coef
+    array([[2.],
+           [5.]])
+    """
+    if groups is None:
+        raise TypeError("groups is None; give an integer code per row, or call fit for a single regression")
+    problem = prepare(
+        X, y, groups, num_groups=num_groups, weights=weights, ridge=ridge, intercept=intercept, missing=missing,
+        multi_target=multi_target, compute_dtype=compute_dtype, cluster_axes=getattr(cov, "axes", ()),
+    )  # fmt: skip
+    return _fit(problem, cov)
+
+
+def _fit(problem: Problem, cov: Covariance) -> Fit:
+    if (name := name_of(cov)) == "classical":
+        return make_fit(problem, solve(problem))
+    ids = sandwich.check(problem, cov)
+    solution = solve(problem)
+    return make_fit(problem, solution, sandwich.sandwich(problem, solution, cov, ids), name)

@@ -1,0 +1,246 @@
+"""The result of a fit."""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from jaxlsq._api import display
+from jaxlsq._api.selection import for_rows, select
+from jaxlsq._engine.placement import to_jax
+from jaxlsq._engine.sealed import default_plan
+from jaxlsq._inference import estimates, hypotheses, pointwise, prediction
+from jaxlsq._inference.covariance import Sandwich
+from jaxlsq._inference.kind import Kind
+from jaxlsq._inference.uncertainty import outside
+from jaxlsq._input.arrays import known, namespace, nan_unless
+from jaxlsq._input.problem import Problem
+from jaxlsq._input.types import Array
+from jaxlsq._solve.solution import Solution, Status, ridge_df
+from jaxlsq._stored.base import Stored
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fit(Stored):
+    """A batch of fitted regressions: an immutable pytree. Every field starts with the batch shape."""
+
+    # Fields that targets share have size 1 on the axis of targets, which is absent for a single target.
+    _solution: Solution
+    _ridge: Array | None  # None if known to be zero
+    _kind: Kind = dataclasses.field(metadata={"static": True})
+    _sandwich: Sandwich | None = None  # None for the classical covariance
+    # Like `params`: true where a table found a parameter measured against a level that the fit's rows lack.
+    _undetermined: Array | None = None
+
+    # Python would otherwise iterate through `__getitem__`, and libraries would take a fit for a sequence.
+    __iter__ = None
+
+    def __getitem__(self, index: Any) -> "Fit":
+        """Some of the fits, by NumPy's rules over the batch axes. Groups and targets are numbered afresh.
+
+        >>> import jaxlsq
+        >>> jaxlsq.fit([0, 1, 2], [[1, 0], [3, 1], [5, 2]])[0].predict([10])
+        array([21.])
+        """
+        return select(for_rows(self), index)
+
+    @property
+    def params(self) -> Array:
+        """(..., 1 + p): the intercept, unless there is none, and then `coef`. An aliased column's is NaN."""
+        params = self._solution.params
+        return params if self._undetermined is None else nan_unless(~self._undetermined, params)
+
+    @property
+    def intercept(self) -> Array:
+        """The intercept; zero with `intercept=False`."""
+        return self.params[..., 0] if self._kind.intercept else self._xp.zeros_like(self.sse)
+
+    @property
+    def coef(self) -> Array:
+        """(..., p): the coefficient of each column of X."""
+        return self.params[..., int(self._kind.intercept) :]
+
+    @property
+    def ridge(self) -> Array:
+        """The penalty on ‖coef‖²."""
+        return self._xp.zeros_like(self.sse) if self._ridge is None else self._per_fit(self._ridge)
+
+    @property
+    def sse(self) -> Array:
+        """Σ w·r², without the penalty."""
+        return self._solution.sse
+
+    @property
+    def r2(self) -> Array:
+        """The share of y's variation that the fit explains: about the mean, or about zero without an intercept."""
+        return self._solution.r2
+
+    @property
+    def adj_r2(self) -> Array:
+        """R² adjusted for the degrees of freedom; NaN without any."""
+        xp, df = self._xp, self.df_resid
+        if (total := self._solution.df_total) is None:
+            total = (self.nobs - int(self._kind.intercept)).astype(df.dtype)
+        defined = (df > 0) & xp.isfinite(self.r2)
+        return nan_unless(defined, 1 - (1 - known(self.r2)) * known(total) / xp.where(defined, df, 1))
+
+    @property
+    def nobs(self) -> Array:
+        """The rows used: those with a weight other than zero that were not dropped."""
+        return self._per_fit(self._solution.nobs)
+
+    @property
+    def rank(self) -> Array:
+        """The number of parameters that are not aliased, the intercept included."""
+        return self._per_fit(self._solution.rank)
+
+    @property
+    def df_resid(self) -> Array:
+        """`nobs − rank`, as a float. Under ridge, `nobs` less the trace of the hat matrix; NaN if there is no fit."""
+        plain = self._xp.asarray(self.nobs - self.rank, self.sse.dtype)
+        if self._ridge is None:
+            return plain if self._solution.df_resid is None else self._per_fit(self._solution.df_resid)
+        solved = self.status <= Status.ILL_CONDITIONED.value
+        df = self._xp.where(solved, ridge_df(self._solution, self._ridge, self._kind.intercept), plain)
+        return nan_unless(solved | (self.ridge == 0), df)
+
+    @property
+    def status(self) -> Array:
+        """The `Status` of each fit, as integers."""
+        return self._solution.status
+
+    @property
+    def ok(self) -> Array:
+        """Whether the status is `Status.OK`."""
+        return self._xp.asarray(self.status == Status.OK.value)
+
+    @property
+    def compute_dtype(self) -> np.dtype:
+        """The working precision."""
+        return np.dtype(self._kind.compute_dtype)
+
+    def predict(self, X: Any, groups: Any = None, *, lag: int = 0) -> Array:
+        """ŷ for rows X (..., n, p), in the layout of y.
+
+        A grouped fit needs each row's code, and gives NaN for a negative one. A rolling fit applies to each row the
+        fit of the window that ended `lag` rows before it, so `lag=1` is a true forecast.
+        """
+        return prediction.predict(for_rows(self, lag), X, groups, lag)
+
+    def residuals(self, X: Any, y: Any, groups: Any = None, *, lag: int = 0) -> Array:
+        """y − ŷ, computed about the fit's centre so that large offsets cost no digits."""
+        return prediction.residuals(for_rows(self, lag), X, y, groups, lag)
+
+    @property
+    def cov_type(self) -> str:
+        """The kind of covariance behind all errors and tests: "classical", "HC0" to "HC3", "Cluster" or "HAC"."""
+        return self._kind.cov
+
+    @property
+    def cov(self) -> Array:
+        """(..., m, m): the covariance of `params`. An aliased column's row and column are NaN."""
+        return estimates.cov(self)
+
+    @property
+    def stderr(self) -> Array:
+        """The standard errors of `params`; NaN for an aliased column, or without degrees of freedom."""
+        return estimates.stderr(self)
+
+    @property
+    def tvalues(self) -> Array:
+        """`params / stderr`."""
+        return estimates.tvalues(self)
+
+    @property
+    def pvalues(self) -> Array:
+        """Two-sided, from Student's t with `df_resid` degrees of freedom, or one fewer than there are clusters."""
+        return estimates.pvalues(self)
+
+    def conf_int(self, level: Any = 0.95) -> Array:
+        """(..., m, 2): the lower and upper confidence limits of `params`."""
+        return estimates.conf_int(self, outside(level))
+
+    def contrast(self, c: Any) -> hypotheses.Contrast:
+        """Estimate c·params and test it against zero, for a vector c (m,) or each row of a matrix.
+
+        The result is NaN where c·params is not estimable: where it depends on which column was aliased.
+
+        >>> import jaxlsq
+        >>> at_five = jaxlsq.fit([0, 1, 2, 3, 4], [1, 3, 2, 5, 4]).contrast([1, 5])
+        >>> print(f"{at_five.estimate:.2f} ± {at_five.stderr:.2f}")
+        5.40 ± 1.15
+        """
+        return hypotheses.contrast(self, c)
+
+    def f_test(self, R: Any = None, value: Any = 0) -> hypotheses.FTest:
+        """The joint Wald test of R·params = value, for independent rows R (j, m).
+
+        By default it tests all slopes that are not aliased. It is NaN if a row of R is not estimable.
+        """
+        return hypotheses.f_test(self, R, value)
+
+    def predict_interval(
+        self,
+        X: Any,
+        groups: Any = None,
+        *,
+        level: Any = 0.95,
+        kind: Literal["confidence", "prediction"] = "confidence",
+        weights: Any = None,
+        lag: int = 0,
+    ) -> Array:
+        """Limits about `predict(X, groups, lag=lag)`, in its layout with a last axis of (lower, upper).
+
+        A "confidence" interval is for the mean of y. A "prediction" interval is for a new y, and adds the noise
+        σ² / weights, with σ² = sse / df_resid.
+        """
+        return pointwise.predict_interval(for_rows(self, lag), X, groups, level, kind, weights, lag)
+
+    def leverage(self, X: Any, groups: Any = None, *, weights: Any = None) -> Array:
+        """w·aᵀ(AᵀWA)⁻¹a for each row a of the design, in the layout of y. It exceeds 1 only for new rows."""
+        return pointwise.leverage(for_rows(self), X, groups, weights)
+
+    def influence(
+        self,
+        X: Any,
+        y: Any,
+        groups: Any = None,
+        *,
+        weights: Any = None,
+        missing: Literal["propagate", "drop"] = "propagate",
+    ) -> pointwise.Influence:
+        """Leverage, Cook's distance and leave-one-out residuals, given the rows and weights that were fitted."""
+        return pointwise.influence(for_rows(self), X, y, groups, weights, missing)
+
+    def __repr__(self) -> str:
+        return display.describe(self)
+
+    @property
+    def _xp(self) -> Any:
+        return namespace(self._solution.params)
+
+    def _per_fit(self, values: Array) -> Array:
+        return values if values.shape == self.sse.shape else self._xp.broadcast_to(values, self.sse.shape)
+
+
+def make_fit(problem: Problem, solution: Solution, sandwich: Sandwich | None = None, cov: str = "classical") -> Fit:
+    """Give a solution (*batch, groups, k or 1, ...) the axes and the array type that the caller expects."""
+    model, rank = problem.model, len(problem.batch)
+    grouped = model.num_groups is not None
+    ridge = problem.ridge
+    if ridge is not None:
+        ridge = namespace(ridge).broadcast_to(ridge, (*solution.sse.shape[:-1], ridge.shape[-1])).astype(model.result)
+    index = (*[slice(None)] * rank, slice(None) if grouped else 0, slice(None) if problem.multi_target else 0, ...)
+
+    def finish(leaf: Array) -> Array:
+        return leaf[index].astype(model.result, copy=False) if leaf.dtype.kind == "f" else leaf[index]
+
+    arrays = jax.tree.map(finish, (solution, ridge, sandwich))
+    if problem.jax_result:
+        arrays = to_jax(arrays, problem.arrays)
+    work = default_plan().work if model.work is None else model.work
+    solution, ridge, sandwich = arrays
+    kind = Kind(model.intercept, problem.multi_target, grouped, work.name, cov=cov, names=problem.names)
+    return Fit(solution, ridge, kind, sandwich)

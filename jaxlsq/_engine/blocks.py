@@ -1,0 +1,83 @@
+"""The host's one loop: blocks on a pool of threads, each compiled for one of a few fixed shapes."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlsq._engine.packed import pack
+from jaxlsq._engine.sealed import default_plan, own_settings
+from jaxlsq._kernels.plan import Plan
+from jaxlsq._kernels.steps import whole_shape
+from jaxlsq._kernels.workers import in_parallel
+
+# XLA prefers vectors of half this width. Only an outermost `jit` takes options, so a caller's cannot have them.
+WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+
+
+def host_plan() -> Plan:
+    """Each thread has a block of its own, so each block has one core."""
+    plan = default_plan()
+    return plan._replace(block=plan.host_block, cores=1)
+
+
+def bucket(size: int, steps: int = 1) -> int:
+    """`size` rounded up to a power of two, or to one of `steps` even steps from the power before."""
+    unit = max(1, (1 << max(size - 1, 0).bit_length()) // (2 * steps))
+    return max(1, -(-size // unit) * unit)
+
+
+def padded(array: np.ndarray, size: int) -> np.ndarray:
+    """With zeros, up to `size` along the first axis."""
+    if len(array) == size:
+        return array
+    return np.concatenate([array, np.zeros((size - len(array), *array.shape[1:]), array.dtype)])
+
+
+def call(function: Callable[..., Any], options: Any, *arguments: Any) -> Any:
+    """`function(options, *arguments)`, compiled for the hashable `options`. It waits, and gives read-only NumPy arrays."""
+    with own_settings(), jax.core.eval_context():
+        packed = _compiler()(function, options, *arguments)
+    return jax.tree.unflatten(packed.tree, packed.leaves())
+
+
+@functools.cache
+def _compiler() -> Callable[..., Any]:
+    def packed(function: Callable[..., Any], options: Any, *arguments: Any) -> Any:
+        return pack(function(options, *arguments))
+
+    try:
+        jax.jit(lambda: (), compiler_options=WIDE_VECTORS).lower().compile()
+    except jax.errors.JaxRuntimeError:  # an XLA that has dropped the option is only slower
+        return jax.jit(packed, static_argnums=(0, 1))
+    return jax.jit(packed, static_argnums=(0, 1), compiler_options=WIDE_VECTORS)
+
+
+def in_blocks(block: Callable[..., Any], places: Sequence[tuple[slice, ...]], totals: Sequence[int]) -> Any:
+    """Join the pytrees that `block(*place)` gives into one of NumPy arrays (*totals, ...).
+
+    A block may give more along the first axis than its place holds. Along a later one it may give a single entry.
+    """
+    results: list[Any] = []
+    lock = threading.Lock()
+
+    def fill(place: tuple[slice, ...]) -> None:
+        sizes = [part.stop - part.start for part in place]
+        parts, tree = jax.tree.flatten(block(*place))
+        parts = [np.asarray(part)[: sizes[0]] for part in parts]
+        with lock:
+            if not results:
+                results.extend((tree, [np.empty(whole_shape(part.shape, totals, sizes), part.dtype) for part in parts]))
+        for whole, part in zip(results[1], parts):
+            whole[tuple(at if own == size else slice(None) for at, own, size in zip(place, part.shape, sizes))] = part
+
+    in_parallel(fill, places)
+    return jax.tree.unflatten(*results)
+
+
+def slices(total: int, size: int) -> list[tuple[slice]]:
+    """The places of blocks of `size` along one axis. There is always one."""
+    return [(slice(start, min(start + size, total)),) for start in range(0, max(total, 1), size)]

@@ -1,0 +1,59 @@
+"""What the engine is asked to do for every fit of a call."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from jaxlsq._input.types import Array
+from jaxlsq._kernels.plan import Plan, even_part, longest_tile
+from jaxlsq._layouts.layout import Kernel, Summed, Terms
+
+# Targets per block when a long fit has more than a block holds; fewer would repeat the design's work too often.
+MIN_TARGETS = 256
+
+
+class Again(NamedTuple):
+    """A second kernel, for one target of a fit at a time. The target's state is its result so far."""
+
+    kernel: Kernel
+    needed: Callable[[Any], Array]  # flags (fits, k), from the results
+
+
+class Rule(NamedTuple):
+    """How JAX differentiates a sealed job."""
+
+    # From the model, the rows, the codes, the state, the results and the tangents that are not zero, by leaf.
+    tangents: Callable[..., Any]
+    kernel: Kernel | None = None  # in place of the job's on a device, where the rule needs more than its results
+
+
+class Job(NamedTuple):
+    kernel: Kernel
+    again: Again | None = None
+    # A sealed job has this rule, or else no derivative. With "open", JAX differentiates the kernel itself.
+    rule: Rule | Literal["open"] | None = None
+    # What the kernel needs at once: any tiles, whole fits, or all tiles in line, as an `Open` layout has them.
+    reads: Literal["tiles", "fits", "line"] = "tiles"
+    # What it holds for each row and target: one number, one per parameter, or nothing that would let targets be split.
+    per_target: Literal["number", "scores", "joint"] = "number"
+    # The job to run if members of a batch that share one design become its targets, and each misses its own rows.
+    own_rows: "Job | None" = None
+
+    def targets_per_block(self, n: int, p: int, k: int, plan: Plan) -> int:
+        """At least two, so that a result of size 1 on the axis of targets is one that they share."""
+        length = n if plan.whole else min(n, longest_tile(p + k))
+        if self.per_target == "joint":
+            return k
+        if self.per_target == "scores":
+            return even_part(k, max(plan.block // (length * (p + 1)), 3))
+        return even_part(k, max(plan.block // length - p, MIN_TARGETS, p))
+
+
+def summing(terms: Terms) -> Job:
+    """The job that adds up terms (tiles, k, ...) over the rows, and that JAX can differentiate."""
+    return Job(Summed(terms), rule="open", per_target="scores")
+
+
+def fits_per_block(length: int, single: bool, p: int, targets: int, block: int, plan: Plan) -> int:
+    """Whole fits fill a block with their rows. Tiled ones are read in many steps, and count by their sums."""
+    sums = (p + 1) * ((min(p + 1, length) if plan.whole else p + 1) + targets)
+    return max(1, block // (length * (p + targets) + plan.copies * sums if single else 8 * sums))

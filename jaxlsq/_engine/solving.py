@@ -1,0 +1,35 @@
+"""The jobs that solve a call: in the primal form, and for ridge with more columns than rows in the dual."""
+
+from jaxlsq._engine import derivative, dual_derivative
+from jaxlsq._engine.job import Again, Job, Rule
+from jaxlsq._engine.run import run
+from jaxlsq._input.problem import Problem
+from jaxlsq._input.types import FLOAT64, Model
+from jaxlsq._input.words import is_float
+from jaxlsq._layouts.layout import State
+from jaxlsq._layouts.tiled import Whole
+from jaxlsq._solve import passes
+from jaxlsq._solve.dual import solve_dual
+from jaxlsq._solve.solution import Solution
+
+
+def _dual_solution(layout: Whole, state: State, model: Model) -> Solution:
+    return solve_dual(layout, state, model)[0]
+
+
+PRIMAL = Job(
+    passes.solve_shared,
+    Again(passes.repair_shared, passes.unfinished),
+    Rule(derivative.tangents),
+    own_rows=Job(passes.solve_by_target, Again(passes.solve_alone, passes.unfinished)),
+)
+DUAL = Job(_dual_solution, rule=Rule(dual_derivative.tangents, solve_dual), reads="fits")
+
+
+def solve(problem: Problem) -> Solution:
+    """The solution, with fields (*batch, groups, k or 1, ...). A stack has one group."""
+    (n, p, _), ridge = problem.sizes, problem.ridge
+    if ridge is not None and not is_float(ridge.dtype):
+        ridge = ridge.astype(problem.model.result if problem.jax_result else FLOAT64)
+    results = run(DUAL if ridge is not None and problem.codes is None and p > n > 0 else PRIMAL, problem, State(ridge))
+    return results if isinstance(results, Solution) else results[0]

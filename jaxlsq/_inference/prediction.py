@@ -1,0 +1,136 @@
+"""Applying fits to rows."""
+
+import functools
+import numbers
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxlsq._input.arrays import (
+    Pieces,
+    as_pieces,
+    is_jax,
+    joined_words,
+    known,
+    namespace,
+    nan_unless,
+    result_type,
+    side_by_side,
+    width,
+)
+from jaxlsq._input.labels import agreed_names, check_aligned, names_of
+from jaxlsq._input.problem import as_codes, as_design, check_codes
+from jaxlsq._input.types import Array, Words
+from jaxlsq._input.words import minus
+from jaxlsq._kernels.lanes import einsum
+from jaxlsq._layouts.panel import rows_before
+from jaxlsq._solve.solution import Solution, Status
+
+if TYPE_CHECKING:
+    from jaxlsq._api.result import Fit, Kind
+
+
+def predict(fit: "Fit", X: Any, groups: Any, lag: int) -> Array:
+    return _apply(fit, X, None, groups, lag)
+
+
+def residuals(fit: "Fit", X: Any, y: Any, groups: Any, lag: int) -> Array:
+    return _apply(fit, X, y, groups, lag)
+
+
+def new_rows(fit: "Fit", X: Any, y: Any, groups: Any, lag: int = 0) -> tuple[Words, Words | None, Array | None]:
+    """Check rows against a fit. Returns X (..., n, p), y (..., n, k) and the group or window of each row."""
+    check_aligned(X, y, multi_target=fit._kind.multi_target, groups=groups)
+    agreed_names(fit._kind.names, names_of(X, y, fit._kind.multi_target))
+    kind, X = fit._kind, as_design(X)
+    shape, p, codes = (*X[0].shape[:-1], width(X)), fit.coef.shape[-1], None
+    if shape[-1] != p:
+        raise ValueError(
+            f"X has shape {shape} but the fit has {p} columns; give it as (..., n, {p}), one row as X[None]"
+        )
+    _check_lag(lag, kind)
+    # The windows of a panel are aligned with its rows, so only a lag needs to know their groups.
+    if kind.grouped != (groups is not None) and not (kind.rolling and kind.grouped and lag == 0):
+        raise ValueError("a grouped fit needs groups=, one code per row" if kind.grouped else "this fit has no groups")
+    batch = fit.sse.shape[: fit.sse.ndim - kind.multi_target]
+    if kind.rolling:
+        n, batch = batch[-1], batch[:-1]
+        if shape[-2] != n:
+            raise ValueError(
+                f"X has {shape[-2]} rows but the fit has {n} windows; give one row per window, aligned with them"
+            )
+        codes = rows_before(None if groups is None else as_codes(groups, n), n, lag)
+    elif kind.grouped:
+        codes, batch = as_codes(groups, shape[-2]), batch[:-1]
+        check_codes(codes, fit.sse.shape[len(batch)])
+    if any(a != b and 1 not in (a, b) for a, b in zip(batch[::-1], shape[-3::-1])):
+        raise ValueError(f"X has shape {shape}, whose leading axes do not match the batch of fits, {batch}")
+    pieces: Pieces = ()
+    if y is not None:
+        pieces, given = as_pieces(y, "y")
+        expected = (shape[-2], fit.sse.shape[-1]) if kind.multi_target else (shape[-2],)
+        if given[-len(expected) :] != expected or len(given) - len(expected) > max(len(batch), len(shape) - 2):
+            raise ValueError(f"y has shape {given}, but X of shape {shape} needs {(*batch, *expected)}")
+        pieces = pieces if kind.multi_target else (side_by_side(pieces)[..., None],)
+    word = result_type([fit.sse, *X, *pieces], is_jax(fit, X, pieces, codes))
+    return joined_words(X, word), joined_words(pieces, word) if pieces else None, codes
+
+
+def _check_lag(lag: Any, kind: "Kind") -> None:
+    if isinstance(lag, bool) or not isinstance(lag, numbers.Integral):
+        raise TypeError(f"lag must be a whole number of rows, static under jit, not {lag!r}")
+    if lag < 0:
+        raise ValueError(f"lag is {lag}, which would use windows from the future; it must be 0 or more")
+    if lag and not kind.rolling:
+        raise ValueError(f"lag is {lag}, but this fit has no windows; lag applies to the result of fit_rolling")
+
+
+def with_target_axis(fit: "Fit") -> Solution:
+    """The solution with fields (..., k or 1, ...), whether or not the fit has targets."""
+    if fit._kind.multi_target:
+        return fit._solution
+    index = (*[slice(None)] * fit.sse.ndim, None)
+    return jax.tree.map(lambda leaf: leaf[index], fit._solution)
+
+
+def _apply(fit: "Fit", X: Any, y: Any, groups: Any, lag: int) -> Array:
+    rows = new_rows(fit, X, y, groups, lag)
+    solution = with_target_axis(fit)._replace(factor=None)
+    with np.errstate(invalid="ignore", over="ignore"):
+        result = (_evaluate_compiled if is_jax(fit, rows) else _evaluate)(fit._kind, solution, *rows)
+    return result if fit._kind.multi_target else result[..., 0]
+
+
+def _evaluate(kind: "Kind", solution: Solution, X: Words, y: Words | None, codes: Array | None) -> Array:
+    """ŷ, or y − ŷ, as (..., n, k)."""
+    xp, axis = namespace(solution, X, y, codes), solution.sse.ndim - 2
+    dtype = xp.promote_types(X[0].dtype, solution.sse.dtype)
+    solved = solution.status <= Status.ILL_CONDITIONED.value
+    coef, level = known(solution.params[..., int(kind.intercept) :]).astype(dtype), known(solution.level).astype(dtype)
+    fields = (coef, solution.centre.astype(dtype), level, solution.y_centre.astype(dtype), solved)
+    if codes is None:
+        coef, centre, level, y_centre, solved = (xp.expand_dims(field, axis + 1) for field in fields)
+    elif solved.shape[axis] == 0:
+        return xp.full((*solved.shape[:axis], len(codes), solved.shape[-1]), xp.nan, dtype)
+    else:
+        groups = solved.shape[axis]
+        coef, centre, level, y_centre, solved = (xp.take(field, codes, axis, mode="clip") for field in fields)
+        solved = solved & ((codes >= 0) & (codes <= min(groups - 1, np.iinfo(codes.dtype).max)))[:, None]
+
+    Z = minus(tuple(word[..., None, :] for word in X), centre)
+    # A row with a NaN predicts NaN, but must not reach the product, whose gradient it would spoil.
+    finite = xp.isfinite(Z)
+    Z, solved = xp.where(finite, Z, 0), solved & finite.all(-1)
+    if codes is None and centre.shape[-2] == 1:
+        product = np.matmul if xp is np else functools.partial(einsum, "...np,...pk->...nk")
+        fitted = level + product(Z[..., 0, :], coef[..., 0, :, :].mT)
+    else:
+        fitted = level + (Z * coef).sum(-1)
+    return nan_unless(solved, y_centre + fitted if y is None else minus(y, y_centre) - fitted)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _evaluate_compiled(kind: "Kind", *arguments: Any) -> Array:
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        return _evaluate(kind, *arguments)

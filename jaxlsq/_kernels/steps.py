@@ -1,0 +1,80 @@
+"""The two loops of a compiled program over its fits: a block at a time, and the queue of those to do again."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxlsq._input.types import Array
+from jaxlsq._kernels.native import get, loop, put
+
+
+def whole_shape(part: tuple[int, ...], totals: Sequence[int], sizes: Sequence[int]) -> tuple[int, ...]:
+    """The shape of all blocks together. An axis of size 1 where a block has more is shared by all, and stays so."""
+    return (*(total if own == size else own for own, total, size in zip(part, totals, sizes)), *part[len(totals) :])
+
+
+def in_steps(block: Callable[..., Any], totals: Sequence[int], sizes: Sequence[int]) -> Any:
+    """Join the pytrees (*sizes, ...) that `block(*starts)` gives into one of (*totals, ...).
+
+    The last block along each axis overlaps its neighbour, so nothing is padded.
+    """
+    zero, counts = jnp.int32(0), [math.ceil(total / size) for total, size in zip(totals, sizes)]
+    if math.prod(counts) == 1:
+        return block(*[zero] * len(totals))
+    block = jax.jit(block)  # traced once, for its shapes and for the loop
+
+    def step(number: Array, results: Any) -> Any:
+        places = (number // math.prod(counts[axis + 1 :]) % count for axis, count in enumerate(counts))
+        starts = [jnp.minimum(place * size, total - size) for place, total, size in zip(places, totals, sizes)]
+
+        def paste(whole: Array, part: Array) -> Array:  # along a shared axis the start is clamped to 0
+            return lax.dynamic_update_slice(whole, part, (*starts, *[zero] * (part.ndim - len(starts))))
+
+        return jax.tree.map(paste, results, block(*starts))
+
+    shapes = block.eval_shape(*[zero] * len(totals))
+    room = jax.tree.map(lambda part: jnp.zeros(whole_shape(part.shape, totals, sizes), part.dtype), shapes)
+    return loop(0, math.prod(counts), step, room)
+
+
+def pick(results: Any, fit: Array, target: Array) -> Any:
+    """From fields (fits, k or 1, ...), those of one target of each fit."""
+    return jax.tree.map(lambda leaf: leaf[fit, target % leaf.shape[1]], results)
+
+
+def redo(flags: Array, again: Callable[[Array, Array, Array, Any], Any], results: Any, size: int, serial: bool) -> Any:
+    """Replace the results (fits, k or 1, ...) of the targets that `flags` (fits, k) marks, `size` at a time.
+
+    `again(fit, target, live, old)` gives theirs as (size, ...). Those that are not `live` only fill the last step.
+    """
+    (fits, k), flags = flags.shape, flags.ravel()
+    pending = flags.sum(dtype=jnp.int32)
+    queue = lax.cond(pending > 0, lambda: _true_indices(flags, serial), lambda: jnp.zeros(len(flags), jnp.int32))
+
+    def step(number: Array, results: Any) -> Any:
+        slot = number * size + jnp.arange(size, dtype=jnp.int32)
+        live = slot < pending
+        fit, target = jnp.divmod(queue[jnp.where(live, slot, slot[0])], k)
+
+        def replace(whole: Array, part: Array) -> Array:
+            return whole.at[jnp.where(live, fit, fits), target % whole.shape[1]].set(part, mode="drop")
+
+        return jax.tree.map(replace, results, again(fit, target, live, pick(results, fit, target)))
+
+    return loop(0, (pending + size - 1) // size, step, results)
+
+
+def _true_indices(flags: Array, serial: bool) -> Array:
+    """The indices at which `flags` is true, in order, then arbitrary ones."""
+    if not serial:
+        return jnp.flatnonzero(flags, size=len(flags)).astype(jnp.int32)
+
+    def place(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        found, slot = state
+        return put(found, index, slot), slot + get(flags, index)
+
+    return loop(0, len(flags), place, (jnp.zeros(len(flags), jnp.int32), jnp.int32(0)))[0]

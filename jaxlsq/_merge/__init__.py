@@ -1,1 +1,0 @@
-"""Moments that merge: partial results and rolling windows."""

@@ -1,0 +1,268 @@
+"""The moments of every window, from additions alone and at a cost that does not depend on the window.
+
+All series stand end to end and are cut into chunks of C rows. For a window of W = (q + 1)·C + r rows, the one that ends
+at row i of a chunk is
+
+    the last C − 1 − i rows of an earlier run | r rows | q whole chunks | rows 0 … i of the chunk
+    ─────────────────────── suffix, grown backwards ─────────────────── | ─── prefix, grown forwards
+
+Neither side ever holds a row from outside the window, not even in its centre. Each chunk is a lane, so one long series
+is as much vector work as many short ones.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlsq._input.arrays import known
+from jaxlsq._input.types import Array, Centre, Model, Rows, Words
+from jaxlsq._input.words import minus, unflushed
+from jaxlsq._kernels.array_products import cross_products
+from jaxlsq._kernels.interface import across_fits, inner
+from jaxlsq._kernels.lanes import lanes_first, lanes_last
+from jaxlsq._kernels.sums import Sums, add_about, heavier_centre, joint_mean, mean, shift
+from jaxlsq._kernels.tiles import columns, fused_sums, only, row_weights, usable
+from jaxlsq._solve.moments import result_centre, solve_final
+from jaxlsq._solve.solution import Solution
+
+# Longer chunks leave fewer to merge as wholes, but their running sums outgrow the cache.
+LONGEST_CHUNK = 40
+# Additions behind any window: those of one chunk, a remainder, and a tree over up to 2³¹ rows.
+DEPTH = 96
+
+
+class Window(NamedTuple):
+    """Traced on the host, so that all windows with one chunk length share their compiled code."""
+
+    rows: Any
+    min_obs: Any
+    rate: Any  # halvings of a row's weight per position; None without decay
+
+    def decay(self, distance: Array, dtype: np.dtype) -> Array:
+        return 1 if self.rate is None else jnp.exp2(-distance.astype(dtype) * jnp.asarray(self.rate, dtype))
+
+
+class Row(NamedTuple):
+    """One row in each lane, or with a first axis several. A row that does not exist is all zeros."""
+
+    values: Words  # (p + k, lanes)
+    weight: Array  # (lanes,)
+    count: Array  # (lanes,)
+
+
+class Sides(NamedTuple):
+    """The two parts of each window, in lanes."""
+
+    suffix: Sums
+    prefix: Sums
+    joined: Array  # both belong to one series
+    decay: Array | None  # of the suffix, up to the window's end
+
+    def total(self, place: Callable[[Array], Array]) -> Sums:
+        """The window's part, about the centre that `place` makes of its mean or a point near that."""
+        suffix = _carried(self.suffix, self.joined, 1 if self.decay is None else self.decay)
+        return add_about(suffix, self.prefix, place(heavier_centre(suffix, self.prefix)))
+
+
+def chunk_length(window: int) -> int:
+    """The length that leaves the smallest remainder, which every chunk has to add row by row."""
+    longest = min(window, LONGEST_CHUNK)
+    return min(range(longest, longest // 2, -1), key=lambda length: window % length)
+
+
+def _in_lanes(rows: Rows, present: Array, decay: Array, model: Model) -> Row:
+    """From rows (lanes, C, ...) to (C, ..., lanes), or from one row (lanes, ...)."""
+    keep, work = usable(rows._replace(present=present), model), np.dtype(model.work)
+    assert keep is not None
+    weight, rows = row_weights(rows, keep, work) * decay, rows._replace(y=(unflushed(rows.y[0], work), *rows.y[1:]))
+    keep, weight = lanes_last((keep, weight))
+
+    def columns(words: Words) -> Words:
+        return tuple(jnp.where(keep[..., None, :], lanes_last(word).astype(work), 0) for word in words)
+
+    pairs = itertools.zip_longest(columns(rows.X), columns(rows.y))
+    blank = [jnp.zeros_like(columns(words)[0]) for words in (rows.X, rows.y)]
+    values = (jnp.concatenate([b if a is None else a for a, b in zip(pair, blank)], -2) for pair in pairs)
+    return Row(tuple(values), weight, keep.astype(jnp.int32))
+
+
+def _add_row(part: Sums, row: Row) -> Sums:
+    """`merge` with the part of a single row."""
+    alone = Sums(row.count, row.weight, row.values[0], row.weight * sum(row.values[1:]), None, None)
+    part = shift(part, lax.stop_gradient(joint_mean(part, alone)))
+    p, z = len(part.second), minus(row.values, part.centre)
+    weighted = row.weight * z
+    return Sums(
+        part.count + row.count,
+        part.weight + row.weight,
+        part.centre,
+        part.first + weighted,
+        part.second + z[:p, None] * weighted,
+        part.squares + z[p:] * weighted[p:],
+    )
+
+
+def _carried(part: Sums, keep: Array, decay: Array) -> Sums:
+    """`part` with its weights times `decay`, or no rows at all where it belongs to another series."""
+    sums = {name: getattr(part, name) * decay for name in ("weight", "first", "second", "squares")}
+    return jax.tree.map(lambda leaf: jnp.where(keep, leaf, 0), part._replace(**sums))
+
+
+def no_rows(like: Array, p: int, k: int, dtype: Any) -> Sums:
+    """Empty parts in the lanes of `like`."""
+    shapes = (), (p + k,), (p + k,), (p, p + k), (k,)
+    sums = (jnp.zeros_like(like, dtype, shape=(*shape, len(like))) for shape in shapes)
+    return Sums(jnp.zeros_like(like, jnp.int32), *sums)
+
+
+def _scan(step: Callable[[Sums, Any], Sums], part: Sums, rows: Any, order: np.ndarray, slots: np.ndarray) -> Sums:
+    """The part after each of the rows (C, ...) in `order`, stored at `slots` of (..., C × lanes)."""
+
+    def body(carry: tuple[Sums, Any, Sums], indices: tuple[Array, Array]) -> tuple[tuple[Sums, Any, Sums], None]:
+        def fetch(leaf: Array) -> Array:
+            return lax.dynamic_index_in_dim(leaf, indices[0], keepdims=False, allow_negative_indices=False)
+
+        def store(whole: Array, leaf: Array) -> Array:
+            return lax.dynamic_update_slice_in_dim(
+                whole, leaf.reshape(-1, lanes), indices[1], 1, allow_negative_indices=False
+            )
+
+        # Each step fetches the next one's row. XLA:CPU would fuse the slice into the arithmetic, and not vectorise it.
+        part = step(*carry[:2])
+        return (part, jax.tree.map(fetch, rows), jax.tree.map(store, carry[2], part)), None
+
+    # Stored as matrices, the one shape that XLA:CPU can slice for the solver without dividing indices.
+    lanes, first = len(part.count), jax.tree.map(lambda leaf: leaf[order[0]], rows)
+    room = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, shape=(leaf.size // lanes, len(order) * lanes)), part)
+    (*_, parts), _ = lax.scan(body, (part, first, room), (np.roll(order, -1), slots * lanes))
+    return jax.tree.map(lambda whole, leaf: whole.reshape(*leaf.shape[:-1], whole.shape[1]), parts, part)
+
+
+def chunk_totals(rows: Rows, position: Array, window: Window, model: Model) -> Sums:
+    """For rows and their positions (lanes, C): those of each chunk's last series, weighted as of its last row."""
+    work, age = np.dtype(model.work), np.arange(position.shape[1], dtype=np.int32)[::-1]
+    keep = usable(rows._replace(present=age <= position[:, -1:]), model)
+    assert keep is not None
+    weights = row_weights(rows, keep, work) * window.decay(age, work)
+    tile = Rows(*(tuple(only(keep, word) for word in words) for words in (rows.X, rows.y)))
+
+    # The mean is found as a step from the heaviest row, so a column that is constant has sums of exactly zero.
+    heaviest = jnp.argmax(weights, 1)[:, None, None]
+    start = [known(jnp.take_along_axis(words[0], heaviest, 1, mode="clip")[:, 0].astype(work)) for words in tile[:2]]
+
+    def about(centre: Array) -> list[Array]:
+        p = start[0].shape[1]
+        return columns(minus(tile.X, centre[:, None, :p])) + columns(minus(tile.y, centre[:, None, p:]))
+
+    origin = jnp.concatenate(start, 1)
+    weight, *first = fused_sums([weights, *(weights * z for z in about(origin))])
+    centre = lax.stop_gradient(mean(origin, jnp.stack(first, 1), weight[:, None]))
+    p = start[0].shape[1]
+    weighted = rows.weights is not None or window.rate is not None
+    tile = Rows(rows.X, rows.y, weights if weighted else None, keep)
+    sums = cross_products(tile, Centre.split(centre, p), model._replace(drop=False))
+    return lanes_last(sums._replace(count=keep.sum(1, dtype=jnp.int32), centre=centre))
+
+
+def doubling_steps(window: int) -> np.ndarray:
+    """(steps, 2): how one chunk grows to the q of a window. Each step has the rows so far, and 1 if it doubles them."""
+    chunk = chunk_length(window)
+    steps, length = [], chunk
+    for bit in bin(window // chunk - 1)[3:]:
+        steps += [(length, 1)] + [(2 * length, 0)] * int(bit)
+        length = 2 * length + int(bit) * chunk
+    return np.array(steps, np.int32).reshape(-1, 2)
+
+
+def whole_chunks(totals: Sums, last_position: Array, steps: Array, chunk: Any, window: Window) -> Sums:
+    """For each chunk, the merged totals of the run of chunks before it."""
+
+    def step(run: Sums, step: Array) -> tuple[Sums, None]:
+        length, doubles = step
+        earlier = jax.tree.map(lambda a, b: jnp.roll(jnp.where(doubles == 1, a, b), length // chunk, -1), run, totals)
+        earlier = _carried(earlier, length <= last_position, window.decay(length, run.weight.dtype))
+        return add_about(earlier, run, lax.stop_gradient(joint_mean(earlier, run))), None
+
+    return jax.tree.map(lambda leaf: jnp.roll(leaf, 1, -1), lax.scan(step, totals, steps)[0])
+
+
+def each_window(
+    finish: Callable[[Sides, Any, Window, Model], Any],
+    rows: Rows,
+    earlier: Rows,
+    position: Array,
+    middle: Sums,
+    extra: Any,
+    window: Window,
+    model: Model,
+) -> Any:
+    """`finish(sides, extra, window, model)` for every row, as a pytree (rows, ...). `finish` returns its lanes last.
+
+    `rows`, `position` and `extra` are (lanes, C, ...). `earlier` (lanes + 1, C, ...) starts with the first row of the
+    window that ends just before them.
+    """
+    length, work = position.shape[1], np.dtype(model.work)
+    slot = np.arange(length, dtype=np.int32)
+
+    def before(rows: Rows, distance: Array, start: Array) -> Row:
+        """Rows that lie `distance` before each chunk's first, weighted as of the row before that first."""
+        return _in_lanes(rows, distance <= start, window.decay(jnp.maximum(distance - 1, 0), work), model)
+
+    def add_remainder(i: Array, part: Sums) -> Sums:
+        row = jax.tree.map(lambda leaf: lax.dynamic_index_in_dim(leaf, i, 1, keepdims=False)[1:], earlier)
+        return _add_row(part, before(row, window.rows - length - i, position[:, 0]))
+
+    middle = lax.fori_loop(0, window.rows % length, add_remainder, middle)
+    # The window that ends at slot i starts at slot i + 1 of `earlier`, so the scan starts with a row that is absent.
+    distance = jnp.where(slot > 0, window.rows - slot, np.iinfo(np.int32).max)
+    head = before(jax.tree.map(lambda leaf: leaf[:-1], earlier), distance, position[:, :1])
+    suffixes = _scan(_add_row, middle, head, np.roll(slot[::-1], 1), slot[::-1])
+
+    def step(prefix: Sums, row: tuple[Row, Array]) -> Sums:
+        return _add_row(_carried(prefix, row[1] > 0, window.decay(jnp.int32(1), work)), row[0])
+
+    own = _in_lanes(rows, position >= 0, 1, model), position.T
+    prefixes = _scan(step, jax.tree.map(jnp.zeros_like, middle), own, slot, slot)
+    decay = None if window.rate is None else jnp.repeat(window.decay(slot + 1, work), len(position))
+    sides = Sides(suffixes, prefixes, (position > slot).T.ravel(), decay)
+    extra = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1).reshape(position.size, *leaf.shape[2:]), extra)
+    results = finish(sides, extra, window, model)
+
+    def by_row(leaf: Array) -> Array:
+        leaf = leaf.reshape(*leaf.shape[:-1], *position.T.shape)
+        return jnp.moveaxis(leaf, (-1, -2), (0, 1)).reshape(position.size, *leaf.shape[:-2])
+
+    return jax.tree.map(by_row, results)
+
+
+def window_part(sides: Sides, *_: Any) -> Sums:
+    return sides.total(lambda centre: centre)
+
+
+def window_solution(sides: Sides, ridge: Array | None, window: Window, model: Model) -> Solution:
+    def solve(sides: Sides, count: Array, ridge: Array | None) -> Solution:
+        sums = sides.total(lambda near: result_centre(near, model))
+        return solve_final(sums._replace(count=count, depth=jnp.full_like(count, DEPTH)), ridge, model)
+
+    count = jnp.where(sides.joined, sides.suffix.count, 0) + sides.prefix.count
+    arguments = (lanes_first(sides), jnp.where(count >= window.min_obs, count, 0), ridge)
+    solution = across_fits(solve, model, len(sides.prefix.second), len(sides.prefix.squares), *arguments)
+    return lanes_last(solution)._replace(nobs=count[None])
+
+
+def window_overlap(sides: Sides, basis: tuple[Array, Array], window: Window, model: Model) -> Array:
+    """The Gram matrix of each window's design, in the whitened basis that a centre and a factor T give."""
+
+    def whiten(sides: Sides, centre: Array, T: Array) -> Array:
+        part = sides.total(lambda near: jnp.concatenate([centre, near[len(centre) :]]))
+        gram = known(part.products()[model.first :, model.first : len(centre) + 1])
+        return inner(T, inner(gram, T, model), model)
+
+    centre, T = (leaf.astype(model.work) for leaf in basis)
+    overlap = across_fits(whiten, model, centre.shape[1], 1, lanes_first(sides), centre, T)
+    return lanes_last(overlap.astype(model.result))
