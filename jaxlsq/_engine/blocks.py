@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlsq._engine.packed import pack
+from jaxlsq._engine.packed import Packed, pack
 from jaxlsq._engine.sealed import default_plan, own_settings
 from jaxlsq._kernels.plan import Plan
 from jaxlsq._kernels.steps import whole_shape
@@ -16,6 +16,8 @@ from jaxlsq._kernels.workers import in_parallel
 
 # XLA prefers vectors of half this width. Only an outermost `jit` takes options, so a caller's cannot have them.
 WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+# Results of up to this many elements are copied together sooner than they are fetched one by one.
+WORTH_PACKING = 1 << 15
 
 
 def host_plan() -> Plan:
@@ -41,13 +43,18 @@ def call(function: Callable[..., Any], options: Any, *arguments: Any) -> Any:
     """`function(options, *arguments)`, compiled for the hashable `options`. It waits, and gives read-only NumPy arrays."""
     with own_settings(), jax.core.eval_context():
         packed = _compiler()(function, options, *arguments)
-    return jax.tree.unflatten(packed.tree, packed.leaves())
+    return (
+        jax.tree.unflatten(packed.tree, packed.leaves())
+        if isinstance(packed, Packed)
+        else jax.tree.map(np.asarray, packed)
+    )
 
 
 @functools.cache
 def _compiler() -> Callable[..., Any]:
     def packed(function: Callable[..., Any], options: Any, *arguments: Any) -> Any:
-        return pack(function(options, *arguments))
+        results = function(options, *arguments)
+        return pack(results) if sum(leaf.size for leaf in jax.tree.leaves(results)) <= WORTH_PACKING else results
 
     try:
         jax.jit(lambda: (), compiler_options=WIDE_VECTORS).lower().compile()

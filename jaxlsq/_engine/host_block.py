@@ -47,10 +47,11 @@ def run(
     model: Model,
 ) -> Any:
     """Run `kernel` on `count` rows of each fit, from row `skip` on."""
-    block = data.stage(fits, skip, count, targets, shape.rows)
+    block, early = data.stage(fits, skip, count, targets, shape.rows)
     places = np.zeros(shape.fits + 1 + len(block.offsets), np.int32)
     np.cumsum(count, out=places[1 : len(count) + 1])
     places[len(count) + 1 :] = places[len(count)]
+    places[: shape.fits + 1] += early
     places[shape.fits + 1 :] = block.offsets
     state = jax.tree.map(lambda leaf: padded(leaf, shape.fits), state)
     return call(_on_block, (kernel, model, shape, block.formats), block.words, places, state)
@@ -123,7 +124,7 @@ class Streamed(Solvable):
 
     def sample(self) -> list[Rows]:
         def row(position: int) -> Rows:
-            rows = _rows(self.data.stage(self.fit, position, np.array([1]), self.targets, 1), 1)
+            rows = _rows(self.data.stage(self.fit, position, np.array([1]), self.targets, 1)[0], 1)
             X, y, weights, _ = jax.tree.map(lambda strips: np.array(strips.run(np.int32(0), 1))[None], rows)
             return Rows(X, y, None if weights is None else weights[..., 0])
 

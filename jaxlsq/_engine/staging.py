@@ -7,6 +7,7 @@ import threading
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from jaxlsq._input.arrays import Pieces, exact_type, width
 from jaxlsq._input.problem import Problem
@@ -18,6 +19,8 @@ from jaxlsq._layouts.grouping import Grouping
 ALIGNMENT = 64
 # So a block is read in place from up to this many elements before its first.
 SLACK = ALIGNMENT // FLOAT32.itemsize
+# Fewer elements are copied sooner than a view of them is made.
+WORTH_VIEWING = 1 << 13
 # Up to this many separate columns of X are each read where they lie. More are copied together, to keep the code small.
 MOST_STRIPS = 16
 
@@ -44,7 +47,8 @@ class _Matrix(NamedTuple):
     word: np.dtype
     counts: list[int]  # words per piece
     by_column: bool  # columns are copied whole, as they lie
-    flat: np.ndarray | None  # all of it, if XLA can read it as it is
+    lines: np.ndarray | None  # the cache lines that hold it, if XLA can read it as it is
+    lead: int  # the elements of those that come before it
 
 
 class HostRows:
@@ -68,8 +72,9 @@ class HostRows:
             word = FLOAT32 if self.model.work == FLOAT32 else exact_type(pieces)
         by_column = len(pieces) > 1 or (first.shape[-1] > 1 and 0 < first.strides[-2] < first.strides[-1])
         plain = len(pieces) == 1 and _is_plain(first, word) and first.flags.c_contiguous and first.flags.aligned
-        flat = first.reshape(-1) if plain and not by_column and first.shape[:-2] == self.batch else None
-        return _Matrix(role, pieces, word, [word_count(piece, word) for piece in pieces], by_column, flat)
+        in_place = plain and not by_column and first.shape[:-2] == self.batch and first.size >= WORTH_VIEWING
+        lines = _whole_lines(first.reshape(-1)) if in_place else (None, 0)
+        return _Matrix(role, pieces, word, [word_count(piece, word) for piece in pieces], by_column, *lines)
 
     @functools.cached_property
     def _counts(self) -> np.ndarray:
@@ -81,9 +86,10 @@ class HostRows:
 
     def stage(
         self, fits: np.ndarray, skip: int, count: np.ndarray, targets: slice | np.ndarray, capacity: int
-    ) -> Block:
+    ) -> tuple[Block, int]:
         """`count` rows of each fit from row `skip` on, end to end, with room for `capacity` rows.
 
+        Also gives the row at which they start: a view cannot overhang the data, so the last block starts early.
         What is not a view of the data belongs to the calling thread, and its next call overwrites it.
         """
         neighbours = isinstance(targets, slice) and fits[-1] - fits[0] == len(fits) - 1
@@ -97,18 +103,23 @@ class HostRows:
             read = functools.partial(_from_rows, rows)
             first_row = int(rows.start) if isinstance(rows, slice) else None
 
+        total = math.prod(self.batch) * self.n
+        early = 0 if first_row is None or total < capacity else max(first_row + capacity - total, 0)
+
         def place(name: int, matrix: _Matrix) -> tuple[list[np.ndarray], int, Format]:
             columns = targets if matrix.role == 1 else slice(0, width(matrix.pieces))
             size = columns.stop - columns.start if isinstance(columns, slice) else 1
             form = Format(matrix.role, size, matrix.by_column and size > 1)
             length = capacity * size + (0 if form.by_column else SLACK)
-            if first_row is not None and matrix.flat is not None and size == matrix.pieces[0].shape[-1]:
-                start = first_row * size
-                offset = (matrix.flat.ctypes.data + start * matrix.word.itemsize) % ALIGNMENT // matrix.word.itemsize
-                if 0 <= start - offset <= len(matrix.flat) - length:
-                    return [matrix.flat[start - offset :][:length]], offset, form
+            if first_row is not None and matrix.lines is not None and size == matrix.pieces[0].shape[-1]:
+                start, line = matrix.lead + (first_row - early) * size, ALIGNMENT // matrix.word.itemsize
+                aligned = min(start, len(matrix.lines) - length) // line * line
+                if aligned >= 0 and start - aligned <= SLACK and total >= capacity:
+                    return [matrix.lines[aligned:][:length]], start - aligned, form
             buffers = [self._buffer((name, i), length, matrix.word) for i in range(max(matrix.counts))]
-            views = [as_matrix(buffer, capacity, form)[: math.prod(lead)].reshape(*lead, size) for buffer in buffers]
+            views = [
+                as_matrix(buffer, capacity, form)[early:][: math.prod(lead)].reshape(*lead, size) for buffer in buffers
+            ]
             if not isinstance(columns, slice):
                 columns = columns[:, None] if self.grouping is None else np.repeat(columns, count)
             first = 0
@@ -118,7 +129,7 @@ class HostRows:
             return buffers, 0, form
 
         words, offsets, formats = zip(*itertools.starmap(place, enumerate(self._matrices)))
-        return Block(list(words), list(offsets), formats)
+        return Block(list(words), list(offsets), formats), early
 
     def _buffer(self, name: tuple[int, int], length: int, dtype: np.dtype) -> np.ndarray:
         """An aligned array that this thread reuses until the call is over."""
@@ -186,6 +197,19 @@ def _copy_piece(
     parts = (values,) if plain else to_words(values, views[0].dtype, words)
     for view, part in zip(views, (*parts, 0, 0)):
         np.copyto(view, part, "unsafe", mask if mask.ndim else True)
+
+
+def _whole_lines(flat: np.ndarray) -> tuple[np.ndarray, int]:
+    """`flat` with the rest of its first and last cache line, and where it starts in them.
+
+    Memory is mapped in whole lines, so those few bytes can be read. Like all padding, they are masked and never used.
+    """
+    size = flat.itemsize
+    lead = flat.ctypes.data % ALIGNMENT // size
+    first = as_strided(flat, (lead + 1,), (-size,), writeable=False)[lead:]
+    return as_strided(
+        first, (lead + len(flat) + -(lead + len(flat)) % (ALIGNMENT // size),), (size,), writeable=False
+    ), lead
 
 
 def _is_plain(values: np.ndarray, word: np.dtype) -> bool:

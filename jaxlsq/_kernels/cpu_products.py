@@ -7,6 +7,7 @@ A row is a vector, scaled by the root of its weight and padded with ones, whose 
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -14,6 +15,7 @@ from jax import lax
 from jaxlsq._input.types import Array, Centre, Model, Rows
 from jaxlsq._kernels.centres import MOST_MOVES, median, moved
 from jaxlsq._kernels.native import added, get, loop, native, put, stored
+from jaxlsq._kernels.short_sums import add_compensated
 from jaxlsq._kernels.sums import Sums
 from jaxlsq._kernels.tiles import centred, is_filtered, row_weights, usable
 
@@ -23,8 +25,8 @@ SHORT_VECTOR, VECTOR = 4, 8
 MOST_PANELS = 9
 # The rows of a run are held in vector registers.
 RUN = 16
-# A fit of more runs than this is summed in stretches, to keep its chain of additions short.
-STRETCH = 128
+# A fit of more runs than this is summed in stretches, and those are added with compensation.
+STRETCH = 32
 
 
 @dataclasses.dataclass
@@ -59,7 +61,6 @@ def products(fits: Ragged, centre: Array | None, model: Model) -> Sums:
     lower = found[:, :width, :width]
     full = lower if len(kernel.panels) == 1 else jnp.where(jnp.tri(width, dtype=bool), lower, lower.mT)
     runs = (fits.count + (run - 1)) // run
-    stretch = _stretch(runs)
     return Sums(
         count=found[:, -1, 0].astype(jnp.int32),
         weight=found[:, -1, 1],
@@ -67,13 +68,8 @@ def products(fits: Ragged, centre: Array | None, model: Model) -> Sums:
         first=found[:, -3, :width],
         second=full[:, :p],
         squares=jnp.stack([lower[:, j, j] for j in range(p, width)], 1),
-        depth=jnp.minimum(fits.count, run) + jnp.minimum(runs, stretch) + runs // stretch + 2 * kernel.filtered,
+        depth=jnp.minimum(fits.count, run) + jnp.minimum(runs, STRETCH + 2) + 2 * kernel.filtered,
     )
-
-
-def _stretch(runs: Array) -> Array:
-    """About the root of their number, which makes the two chains equally long."""
-    return jnp.maximum(STRETCH, 1 << (32 - lax.clz(runs)) // 2)
 
 
 @dataclasses.dataclass
@@ -147,15 +143,15 @@ class _Kernel:
             terms = self._terms(member, start + number * self.run, start + count, centre)
             return [total if term is None else total + term for total, term in zip(sums, terms)]
 
-        def add_stretch(number: Array, sums: list[Array]) -> list[Array]:
-            part = loop(number * stretch, jnp.minimum((number + 1) * stretch, runs), add_run, zeros)
-            return list(map(jnp.add, sums, part))
+        def add_stretch(number: Array, sums: Any) -> Any:
+            part = loop(number * STRETCH, jnp.minimum((number + 1) * STRETCH, runs), add_run, zeros)
+            return add_compensated(*sums, part)
 
         if self.fits.longest <= STRETCH * self.run:
             *panels, plain, used, weight = loop(0, runs, add_run, zeros)
         else:
-            stretch = _stretch(runs)
-            *panels, plain, used, weight = loop(0, lax.div(runs + stretch - 1, stretch), add_stretch, zeros)
+            stretches = lax.div(runs + (STRETCH - 1), jnp.int32(STRETCH))
+            *panels, plain, used, weight = loop(0, stretches, add_stretch, (zeros, zeros))[0]
 
         def widened(rows: Array) -> Array:
             return jnp.pad(rows, [(0, 0), (0, self.padded - rows.shape[1])])

@@ -28,11 +28,17 @@ def in_steps(block: Callable[..., Any], totals: Sequence[int], sizes: Sequence[i
     block = jax.jit(block)  # traced once, for its shapes and for the loop
 
     def step(number: Array, results: Any) -> Any:
-        places = (number // math.prod(counts[axis + 1 :]) % count for axis, count in enumerate(counts))
-        starts = [jnp.minimum(place * size, total - size) for place, total, size in zip(places, totals, sizes)]
+        starts = []
+        for count, total, size in reversed([*zip(counts, totals, sizes)]):
+            starts.insert(
+                0, zero if count == 1 else jnp.minimum(lax.rem(number, jnp.int32(count)) * size, total - size)
+            )
+            number = lax.div(number, jnp.int32(count))
 
         def paste(whole: Array, part: Array) -> Array:  # along a shared axis the start is clamped to 0
-            return lax.dynamic_update_slice(whole, part, (*starts, *[zero] * (part.ndim - len(starts))))
+            return lax.dynamic_update_slice(
+                whole, part, (*starts, *[zero] * (part.ndim - len(starts))), allow_negative_indices=False
+            )
 
         return jax.tree.map(paste, results, block(*starts))
 
