@@ -18,11 +18,11 @@ IN_LANES = 13
 PANEL = 16
 
 
-def across_fits(function: Callable[..., Any], p: int, k: int, *arguments: Any) -> Any:
+def across_fits(function: Callable[..., Any], p: int, k: int, arguments: Any, axis: int) -> Any:
     """Wide fits run with no lane axis, under `vmap`, where a matmul is worth calling."""
     if p >= IN_LANES or k > IN_LANES:
-        return jax.vmap(function)(*arguments)
-    return lanes_first(function(*lanes_last(arguments)))
+        return jax.vmap(function, axis, axis)(*arguments)
+    return function(*arguments) if axis else lanes_first(function(*lanes_last(arguments)))
 
 
 def inner(a: Array, b: Array) -> Array:

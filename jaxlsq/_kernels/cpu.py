@@ -21,22 +21,24 @@ WIDEST = 320
 WRITTEN_OUT = 9
 
 
-def across_fits(function: Callable[..., Any], p: int, k: int, *arguments: Any) -> Any:
-    columns, fits = 1 + p + k, len(jax.tree.leaves(arguments)[0])
+def across_fits(function: Callable[..., Any], p: int, k: int, arguments: Any, axis: int) -> Any:
+    columns, fits = 1 + p + k, jax.tree.leaves(arguments)[0].shape[axis]
     if k > FEW_TERMS > p:  # the targets are the vectors
-        return jax.vmap(function)(*arguments)
+        return jax.vmap(function, axis, axis)(*arguments)
     lanes = min(fits, next((lanes for most, lanes in LANES.items() if columns <= most), 1))
 
     def some(first: Array) -> Any:
-        parts = jax.tree.map(lambda leaf: cut(leaf, first, lanes), arguments)
+        parts = jax.tree.map(lambda leaf: cut(leaf, first, lanes, axis % leaf.ndim), arguments)
 
         def solve() -> Any:
+            if axis:
+                return function(*parts)
             return lanes_first(in_order(function(*in_order(lanes_last(parts)))))
 
         # Longer sums are reductions, which a native call cannot hold. Then only the two kernels below are native.
         return native(solve) if columns <= FEW_TERMS else solve()
 
-    return in_steps(some, [fits], [lanes])
+    return in_steps(some, [fits], [lanes], last=bool(axis))
 
 
 def inner(a: Array, b: Array) -> Array:

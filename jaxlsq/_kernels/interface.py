@@ -4,16 +4,18 @@ The fourth kernel, the products of the rows, is a layout's: `cpu_products` or `a
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from jaxlsq._input.types import Array, Model
 from jaxlsq._kernels import accelerator, cpu
 from jaxlsq._kernels.lanes import Judge
 
 
-def across_fits(function: Callable[..., Any], model: Model, p: int, k: int, *arguments: Any) -> Any:
-    """Apply a function of lanes to pytrees whose first axis is the fits, each with p columns and k targets."""
-    return (cpu if model.serial else accelerator).across_fits(function, p, k, *arguments)
+def across_fits(
+    function: Callable[..., Any], model: Model, p: int, k: int, *arguments: Any, axis: Literal[0, -1] = 0
+) -> Any:
+    """Apply a function of lanes to pytrees with the fits on `axis`, each with p columns and k targets."""
+    return (cpu if model.serial else accelerator).across_fits(function, p, k, arguments, axis)
 
 
 def inner(a: Array, b: Array, model: Model) -> Array:

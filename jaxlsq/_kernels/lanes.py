@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxlsq._input.types import Array
 from jaxlsq._kernels import double_word as dw
-from jaxlsq._kernels.native import cut, get, put, stored
+from jaxlsq._kernels.native import cut, get, put
 
 # Sums of up to this many terms are written out.
 FEW_TERMS = 20
@@ -43,7 +43,7 @@ def _fold(combine: Callable[[Array, Array], Array], reduce: Callable[..., Array]
         return jnp.zeros_like(values, shape=values.shape[1:])
     if values.ndim == 1 or len(values) > FEW_TERMS:
         return reduce(values, (0,))
-    return stored(functools.reduce(combine, jnp.unstack(values)))
+    return functools.reduce(combine, jnp.unstack(values))
 
 
 def total(values: Array) -> Array:

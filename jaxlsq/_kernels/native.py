@@ -42,7 +42,8 @@ def added(terms: Iterable[Array]) -> Array:
 
 def in_order(arrays: Any) -> Any:
     """`stored`, and in row-major order. XLA would otherwise leave a transposed array as it lies."""
-    return jax.tree.map(lambda flat, leaf: flat.reshape(leaf.shape), stored(jax.tree.map(jnp.ravel, arrays)), arrays)
+    flat = stored(jax.tree.map(jnp.ravel, stored(arrays)))  # what is computed straight into one axis is not vectorised
+    return jax.tree.map(lambda flat, leaf: flat.reshape(leaf.shape), flat, arrays)
 
 
 def native(function: Callable[[], Any]) -> Any:

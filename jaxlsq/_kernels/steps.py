@@ -17,8 +17,8 @@ def whole_shape(part: tuple[int, ...], totals: Sequence[int], sizes: Sequence[in
     return (*(total if own == size else own for own, total, size in zip(part, totals, sizes)), *part[len(totals) :])
 
 
-def in_steps(block: Callable[..., Any], totals: Sequence[int], sizes: Sequence[int]) -> Any:
-    """Join the pytrees (*sizes, ...) that `block(*starts)` gives into one of (*totals, ...).
+def in_steps(block: Callable[..., Any], totals: Sequence[int], sizes: Sequence[int], last: bool = False) -> Any:
+    """Join the pytrees (*sizes, ...) that `block(*starts)` gives into one of (*totals, ...), or on the `last` axes.
 
     The last block along each axis overlaps its neighbour, so nothing is padded.
     """
@@ -36,15 +36,18 @@ def in_steps(block: Callable[..., Any], totals: Sequence[int], sizes: Sequence[i
             number = lax.div(number, jnp.int32(count))
 
         def paste(whole: Array, part: Array) -> Array:  # along a shared axis the start is clamped to 0
+            rest = [zero] * (part.ndim - len(starts))
             return lax.dynamic_update_slice(
-                whole, part, (*starts, *[zero] * (part.ndim - len(starts))), allow_negative_indices=False
+                whole, part, rest + starts if last else starts + rest, allow_negative_indices=False
             )
 
         return jax.tree.map(paste, results, block(*starts))
 
-    shapes = block.eval_shape(*[zero] * len(totals))
-    room = jax.tree.map(lambda part: jnp.zeros(whole_shape(part.shape, totals, sizes), part.dtype), shapes)
-    return loop(0, math.prod(counts), step, room)
+    def room(part: Any) -> Array:
+        shape = (*part.shape[: -len(totals)], *totals) if last else whole_shape(part.shape, totals, sizes)
+        return jnp.zeros(shape, part.dtype)
+
+    return loop(0, math.prod(counts), step, jax.tree.map(room, block.eval_shape(*[zero] * len(totals))))
 
 
 def pick(results: Any, fit: Array, target: Array) -> Any:

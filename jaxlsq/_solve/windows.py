@@ -250,9 +250,9 @@ def window_solution(sides: Sides, ridge: Array | None, window: Window, model: Mo
         return solve_final(sums._replace(count=count, depth=jnp.full_like(count, DEPTH)), ridge, model)
 
     count = jnp.where(sides.joined, sides.suffix.count, 0) + sides.prefix.count
-    arguments = (lanes_first(sides), jnp.where(count >= window.min_obs, count, 0), ridge)
-    solution = across_fits(solve, model, len(sides.prefix.second), len(sides.prefix.squares), *arguments)
-    return lanes_last(solution)._replace(nobs=count[None])
+    arguments = (sides, jnp.where(count >= window.min_obs, count, 0), ridge)
+    solution = across_fits(solve, model, len(sides.prefix.second), len(sides.prefix.squares), *arguments, axis=-1)
+    return solution._replace(nobs=count[None])
 
 
 def window_overlap(sides: Sides, basis: tuple[Array, Array], window: Window, model: Model) -> Array:
@@ -263,6 +263,5 @@ def window_overlap(sides: Sides, basis: tuple[Array, Array], window: Window, mod
         gram = known(part.products()[model.first :, model.first : len(centre) + 1])
         return inner(T, inner(gram, T, model), model)
 
-    centre, T = (leaf.astype(model.work) for leaf in basis)
-    overlap = across_fits(whiten, model, centre.shape[1], 1, lanes_first(sides), centre, T)
-    return lanes_last(overlap.astype(model.result))
+    centre, T = (leaf.astype(model.work) for leaf in lanes_last(basis))
+    return across_fits(whiten, model, len(centre), 1, sides, centre, T, axis=-1).astype(model.result)
