@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxlsq._api.result import Fit
 from jaxlsq._api.selection import for_rows
+from jaxlsq._engine.derivatives.thin_products import gathered, times
 from jaxlsq._engine.job import summing
 from jaxlsq._engine.placement import to_jax
 from jaxlsq._engine.run import run
@@ -21,7 +22,6 @@ from jaxlsq._input.arrays import Pieces, as_array, is_jax, joined_words, known, 
 from jaxlsq._input.labels import agreed_names
 from jaxlsq._input.problem import Problem, as_design, prepare
 from jaxlsq._input.types import Array, Centre, Model, Rows
-from jaxlsq._kernels.products import gathered, times
 from jaxlsq._kernels.tiles import centred
 from jaxlsq._layouts.layout import State
 from jaxlsq._solve.cholesky import factorise

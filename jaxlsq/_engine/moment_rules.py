@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlsq._engine.derivatives.from_sums import harmless, tangents_from_sums
+from jaxlsq._engine.derivatives.trees import is_zero, jvp_of, with_tangents
 from jaxlsq._engine.job import Job, Rule
 from jaxlsq._engine.per_fit import PerFit, on_device, over_words
 from jaxlsq._engine.sealed import lenient, sealed
-from jaxlsq._engine.tangent_trees import is_zero, jvp_of, with_tangents
-from jaxlsq._engine.tangents import harmless, solution_tangents
 from jaxlsq._engine.unsealed import over_batch
 from jaxlsq._input.types import Array, Centre, Model, Rows
 from jaxlsq._kernels.lanes import einsum
@@ -146,7 +146,7 @@ def _solve_jvp(options: tuple[Packing, Model], primals: Any, tangents: Any) -> t
 @lenient
 def _solve_tangents(options: tuple[Packing, Model], state: Encoded, d_nudge: Array, *others: Any) -> dict[str, Array]:
     packing, model = options
-    rule = _each_fit(functools.partial(solution_tangents, intercept=model.intercept), d_nudge.ndim - 1)
+    rule = _each_fit(functools.partial(tangents_from_sums, intercept=model.intercept), d_nudge.ndim - 1)
     return rule(_rounded(packing, model, state), packing.split(d_nudge), *others)
 
 

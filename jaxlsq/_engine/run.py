@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from jaxlsq._engine import host
+from jaxlsq._engine.derivatives.trees import moving
 from jaxlsq._engine.job import Job
 from jaxlsq._engine.placement import is_on_host, viewed
 from jaxlsq._engine.sealed import sealed
-from jaxlsq._engine.tangent_trees import moving
 from jaxlsq._engine.traced import run_traced
 from jaxlsq._engine.unsealed import run_open
 from jaxlsq._input.problem import Problem

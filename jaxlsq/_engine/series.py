@@ -11,11 +11,11 @@ import numpy as np
 from jax import lax
 
 from jaxlsq._engine.blocks import bucket, call, host_plan, in_blocks, slices
+from jaxlsq._engine.derivatives.from_sums import harmless, tangents_from_sums
+from jaxlsq._engine.derivatives.trees import is_zero, jvp_of, moving, with_tangents
 from jaxlsq._engine.devices import map_batch
 from jaxlsq._engine.per_fit import FEWEST_FITS
 from jaxlsq._engine.sealed import lenient, sealed
-from jaxlsq._engine.tangent_trees import is_zero, jvp_of, moving, with_tangents
-from jaxlsq._engine.tangents import harmless, solution_tangents
 from jaxlsq._input.arrays import is_jax, namespace
 from jaxlsq._input.types import Array, Model, Rows
 from jaxlsq._kernels.plan import Plan, even_part
@@ -207,7 +207,7 @@ def _solution_tangents(options: Options, series: Series, *others: Any) -> dict[s
             found = _open_windows((windows.window_part, *options[1:]), Series(rows, series.position, None))
             return found._replace(count=None)
 
-        rule = functools.partial(solution_tangents, intercept=options[1].intercept)
+        rule = functools.partial(tangents_from_sums, intercept=options[1].intercept)
         return jax.vmap(rule)(*jvp_of(parts, series.rows, moved), series.extra, d_ridge, solution)
 
     return map_batch(member, series.position.ndim - 1, series, *others)

@@ -1,6 +1,6 @@
 """The jobs that solve a call: in the primal form, and for ridge with more columns than rows in the dual."""
 
-from jaxlsq._engine import derivative, dual_derivative
+from jaxlsq._engine.derivatives import dual, from_rows
 from jaxlsq._engine.job import Again, Job, Rule
 from jaxlsq._engine.run import run
 from jaxlsq._input.problem import Problem
@@ -20,10 +20,10 @@ def _dual_solution(layout: Whole, state: State, model: Model) -> Solution:
 PRIMAL = Job(
     passes.solve_shared,
     Again(passes.repair_shared, passes.unfinished),
-    Rule(derivative.tangents),
+    Rule(from_rows.tangents),
     own_rows=Job(passes.solve_by_target, Again(passes.solve_alone, passes.unfinished)),
 )
-DUAL = Job(_dual_solution, rule=Rule(dual_derivative.tangents, solve_dual), reads="fits")
+DUAL = Job(_dual_solution, rule=Rule(dual.tangents, solve_dual), reads="fits")
 
 
 def solve(problem: Problem) -> Solution:

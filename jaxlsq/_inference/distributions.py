@@ -15,11 +15,11 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import ndtri
 
+from jaxlsq._engine.blocks import in_blocks, slices
 from jaxlsq._engine.sealed import sealed
 from jaxlsq._input.arrays import is_jax
 from jaxlsq._input.types import FLOAT64, Array
 from jaxlsq._kernels.plan import Plan
-from jaxlsq._kernels.workers import in_parallel
 
 # The continued fraction takes up to 80 terms for t, and a few hundred for an F with thousands of restrictions.
 MAX_TERMS = 1000
@@ -35,14 +35,14 @@ def t_tail(t: Array, df: Array) -> Array:
     """P(|T| > |t|), for df > 0 and a t that is not NaN."""
     if is_jax(t, df):
         return _tail(2, jnp.abs(t), jnp.ones_like(df), df)
-    return 2 * _in_blocks(_special().stdtr, df, -np.abs(t))
+    return 2 * _threaded(_special().stdtr, df, -np.abs(t))
 
 
 def f_tail(f: Array, df_num: Array, df_denom: Array) -> Array:
     """P(F > f), for positive degrees of freedom and f ≥ 0."""
     if is_jax(f, df_num, df_denom):
         return _tail(1, f, df_num, df_denom)
-    return _in_blocks(_special().fdtrc, df_num, df_denom, f)
+    return _threaded(_special().fdtrc, df_num, df_denom, f)
 
 
 def t_critical(tail: Array, df: Array) -> Array:
@@ -58,17 +58,15 @@ def _special() -> Any:
     return importlib.import_module("scipy.special")
 
 
-def _in_blocks(function: np.ufunc, *arrays: Array) -> np.ndarray:
+def _threaded(function: np.ufunc, *arrays: Array) -> np.ndarray:
     """One of SciPy's functions in float64, shared out among the workers."""
     operands = np.broadcast_arrays(*arrays)
-    result, flat = np.empty(operands[0].shape), [operand.ravel() for operand in operands]
+    flat, size = [operand.ravel() for operand in operands], operands[0].size
 
-    def block(start: int) -> None:
-        part = slice(start, start + BLOCK)
-        function(*(operand[part] for operand in flat), out=result.ravel()[part], dtype=np.float64)
+    def block(part: slice) -> np.ndarray:
+        return function(*(operand[part] for operand in flat), dtype=np.float64)
 
-    list(in_parallel(block, range(0, result.size, BLOCK)))
-    return result
+    return in_blocks(block, slices(size, BLOCK), [size]).reshape(operands[0].shape)
 
 
 def _tail(power: int, statistic: Array, df_num: Array, df_denom: Array) -> Array:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlsq._engine.sealed import lenient
 from jaxlsq._input.arrays import is_jax, namespace
 from jaxlsq._input.types import Array
 from jaxlsq._kernels.lanes import einsum
@@ -15,10 +16,9 @@ from jaxlsq._kernels.lanes import einsum
 def numpy_or_jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """Decorate a function of pytrees. Its keyword arguments are static."""
 
-    @functools.partial(jax.jit, static_argnums=0)
+    @lenient
     def compiled(options: tuple[Any, ...], *arguments: Any) -> Any:
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            return function(*arguments, **dict(options))
+        return function(*arguments, **dict(options))
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:

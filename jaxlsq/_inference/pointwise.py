@@ -9,17 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlsq._engine.blocks import in_blocks, slices
 from jaxlsq._inference.distributions import t_critical
 from jaxlsq._inference.either import matmul, norm, numpy_or_jit, total
 from jaxlsq._inference.estimates import interval
-from jaxlsq._inference.prediction import new_rows
+from jaxlsq._inference.prediction import new_rows, predict, residuals, with_target_axis
 from jaxlsq._inference.span import in_span
 from jaxlsq._inference.uncertainty import Uncertainty, basis, outside, resolution, uncertainty
 from jaxlsq._input.arrays import as_array, is_jax, joined_words, known, namespace, nan_unless
 from jaxlsq._input.labels import check_aligned
 from jaxlsq._input.types import Array, Words
-from jaxlsq._input.words import minus
-from jaxlsq._kernels.workers import in_parallel
+from jaxlsq._input.words import minus, narrow_codes
 from jaxlsq._solve.solution import Status
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def predict_interval(fit: "Fit", X: Any, groups: Any, level: Any, kind: str, wei
     if kind == "confidence" and weights is not None:
         raise ValueError("weights set the noise of a new y, so they need kind='prediction'")
     check_aligned(X, multi_target=fit._kind.multi_target, weights=weights)
-    state, fitted = _with_critical(fit, outside(level)), fit.predict(X, groups, lag=lag)
+    state, fitted = _with_critical(fit, outside(level)), predict(fit, X, groups, lag)
     mean, noise = _each_row(_Reaches(resolution(fit)), fit, state, X, groups, lag)
     if kind == "prediction":
         mean = _with_noise(mean, noise, _row_weights(fit, weights, fitted))
@@ -58,7 +58,7 @@ def predict_interval(fit: "Fit", X: Any, groups: Any, level: Any, kind: str, wei
 def determined(fit: "Fit", X: Any, groups: Any = None) -> Array:
     """In the layout of y: whether each row has a fit, and lies in the span of that fit's rows."""
     if fit._ridge is not None and fit._solution.factor is None:  # only a penalty of zero aliases, and gives no fit
-        return ~namespace(fit).isnan(fit.predict(X, groups))
+        return ~namespace(fit).isnan(predict(fit, X, groups, 0))
     return _each_row(_Spanned(resolution(fit)), fit, _with_rank(fit), X, groups, 0)[0] == 1
 
 
@@ -73,7 +73,7 @@ def influence(fit: "Fit", X: Any, y: Any, groups: Any, weights: Any, missing: st
         raise ValueError(f"missing must be 'propagate' or 'drop', not {missing!r}")
     check_aligned(X, y, multi_target=fit._kind.multi_target, weights=weights)
     # Either way a row with a NaN has no influence: it was dropped, or its whole fit is invalid.
-    return influence_of(fit.residuals(X, y, groups), fit, X, groups, weights)
+    return influence_of(residuals(fit, X, y, groups, 0), fit, X, groups, weights)
 
 
 def influence_of(residuals: Array, fit: "Fit", X: Any, groups: Any, weights: Any) -> Influence:
@@ -171,36 +171,33 @@ def _each_row(function: Callable[..., Any], fit: "Fit", state: Any, X: Any, grou
     """
     kind, (X, _, codes) = fit._kind, new_rows(fit, X, None, groups)
     n, m = X[0].shape[-2], fit.params.shape[-1]
-    if not kind.multi_target:
-        state = jax.tree.map(lambda leaf: leaf[(*[slice(None)] * fit.sse.ndim, None)], state)
-    if kind.rolling:  # each row is the group of the window that ended `lag` rows before it
-        codes = np.arange(n, dtype=np.int32) - min(lag, n)
-    elif isinstance(codes, np.ndarray):  # JAX would wrap large negative codes around
-        codes = np.maximum(codes.astype(np.int64), -1).astype(np.int32)
-
+    # In a rolling fit, each row is the group of the window that ended `lag` rows before it.
+    codes = np.arange(n, dtype=np.int32) - min(lag, n) if kind.rolling else narrow_codes(codes)
+    state = with_target_axis(fit, state)
     shape = state[0].defined.shape
-    fits = max(math.prod(shape[: -1 if codes is None else -2]), math.prod(X[0].shape[:-2])) * shape[-1]
+    batch = np.broadcast_shapes(shape[: -1 if codes is None else -2], X[0].shape[:-2])
     # A gathered factor takes m² per row. A stack's is read once per block, which pays from m rows on.
-    size = max(1, BLOCK // max(fits * m * m, 1)) * (m if codes is None else 1)
-    results = _in_blocks(state, X, codes, function=function, size=size)
+    size = max(1, BLOCK // max(math.prod(batch) * shape[-1] * m * m, 1)) * (m if codes is None else 1)
+
+    def block(*place: slice) -> list[Array]:
+        rows = place[-1]
+        with np.errstate(all="ignore"):  # for this thread
+            own_codes = None if codes is None else codes[rows]
+            return _on_rows(function, state, tuple(word[..., rows, :] for word in X), own_codes)
+
+    if is_jax(state, X, codes):
+        results = _on_device(state, X, codes, function=function, size=size)
+    else:
+        members = [slice(0, length) for length in batch]
+        results = in_blocks(block, [(*members, *rows) for rows in slices(n, size)], (*batch, n))
     return [result if kind.multi_target else result[..., 0] for result in results]
 
 
 @numpy_or_jit
-def _in_blocks(state: Any, X: Words, codes: Array | None, *, function: Callable[..., Any], size: int) -> list[Array]:
-    n = X[0].shape[-2]
-    if not is_jax(state, X, codes):
-
-        def block(start: int) -> list[Array]:
-            rows = slice(start, start + size)
-            with np.errstate(all="ignore"):  # for this thread
-                own_codes = None if codes is None else codes[rows]
-                return _on_rows(function, state, tuple(word[..., rows, :] for word in X), own_codes)
-
-        return [np.concatenate(parts, -2) for parts in zip(*in_parallel(block, range(0, max(n, 1), size)))]
-
+def _on_device(state: Any, X: Words, codes: Array | None, *, function: Callable[..., Any], size: int) -> list[Array]:
+    """A scan over the rows, not `in_steps`: the gradient of a slice would be as large as X at every step."""
     # The gradient of each block is added into that of all groups, so a block has no fewer rows than there are groups.
-    if codes is None or n <= (size := max(size, state[0].defined.shape[-2])):
+    if codes is None or len(codes) <= (size := max(size, state[0].defined.shape[-2])):
         return _on_rows(function, state, X, codes)
 
     def one(row: tuple[Words, Array]) -> list[Array]:

@@ -1,12 +1,12 @@
 """Applying fits to rows."""
 
-import functools
 import numbers
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
+from jaxlsq._inference.either import matmul, numpy_or_jit
 from jaxlsq._input.arrays import (
     Pieces,
     as_pieces,
@@ -23,7 +23,6 @@ from jaxlsq._input.labels import agreed_names, check_aligned, names_of
 from jaxlsq._input.problem import as_codes, as_design, check_codes
 from jaxlsq._input.types import Array, Words
 from jaxlsq._input.words import minus
-from jaxlsq._kernels.lanes import einsum
 from jaxlsq._layouts.panel import rows_before
 from jaxlsq._solve.solution import Solution, Status
 
@@ -86,28 +85,26 @@ def _check_lag(lag: Any, kind: "Kind") -> None:
         raise ValueError(f"lag is {lag}, but this fit has no windows; lag applies to the result of fit_rolling")
 
 
-def with_target_axis(fit: "Fit") -> Solution:
-    """The solution with fields (..., k or 1, ...), whether or not the fit has targets."""
-    if fit._kind.multi_target:
-        return fit._solution
+def with_target_axis(fit: "Fit", fields: Any) -> Any:
+    """Arrays that start with the fit's batch shape as (..., k or 1, ...), whether or not the fit has targets."""
     index = (*[slice(None)] * fit.sse.ndim, None)
-    return jax.tree.map(lambda leaf: leaf[index], fit._solution)
+    return fields if fit._kind.multi_target else jax.tree.map(lambda leaf: leaf[index], fields)
 
 
 def _apply(fit: "Fit", X: Any, y: Any, groups: Any, lag: int) -> Array:
     rows = new_rows(fit, X, y, groups, lag)
-    solution = with_target_axis(fit)._replace(factor=None)
-    with np.errstate(invalid="ignore", over="ignore"):
-        result = (_evaluate_compiled if is_jax(fit, rows) else _evaluate)(fit._kind, solution, *rows)
+    solution = with_target_axis(fit, fit._solution._replace(factor=None))
+    result = _evaluate(solution, *rows, intercept=fit._kind.intercept)
     return result if fit._kind.multi_target else result[..., 0]
 
 
-def _evaluate(kind: "Kind", solution: Solution, X: Words, y: Words | None, codes: Array | None) -> Array:
+@numpy_or_jit
+def _evaluate(solution: Solution, X: Words, y: Words | None, codes: Array | None, *, intercept: bool) -> Array:
     """ŷ, or y − ŷ, as (..., n, k)."""
     xp, axis = namespace(solution, X, y, codes), solution.sse.ndim - 2
     dtype = xp.promote_types(X[0].dtype, solution.sse.dtype)
     solved = solution.status <= Status.ILL_CONDITIONED.value
-    coef, level = known(solution.params[..., int(kind.intercept) :]).astype(dtype), known(solution.level).astype(dtype)
+    coef, level = known(solution.params[..., int(intercept) :]).astype(dtype), known(solution.level).astype(dtype)
     fields = (coef, solution.centre.astype(dtype), level, solution.y_centre.astype(dtype), solved)
     if codes is None:
         coef, centre, level, y_centre, solved = (xp.expand_dims(field, axis + 1) for field in fields)
@@ -123,14 +120,7 @@ def _evaluate(kind: "Kind", solution: Solution, X: Words, y: Words | None, codes
     finite = xp.isfinite(Z)
     Z, solved = xp.where(finite, Z, 0), solved & finite.all(-1)
     if codes is None and centre.shape[-2] == 1:
-        product = np.matmul if xp is np else functools.partial(einsum, "...np,...pk->...nk")
-        fitted = level + product(Z[..., 0, :], coef[..., 0, :, :].mT)
+        fitted = level + matmul(Z[..., 0, :], coef[..., 0, :, :].mT)
     else:
         fitted = level + (Z * coef).sum(-1)
     return nan_unless(solved, y_centre + fitted if y is None else minus(y, y_centre) - fitted)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _evaluate_compiled(kind: "Kind", *arguments: Any) -> Array:
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        return _evaluate(kind, *arguments)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlsq._engine.derivatives.thin_products import times
 from jaxlsq._engine.job import Job, summing
 from jaxlsq._engine.run import run
 from jaxlsq._inference.covariance import HAC, UNLABELLED, ByPeriod, Cluster, Covariance, Sandwich
@@ -21,7 +22,6 @@ from jaxlsq._input.arrays import as_array, is_traced, known, namespace, nan_unle
 from jaxlsq._input.problem import Problem
 from jaxlsq._input.types import FLOAT32, Array, Centre, Model, Rows
 from jaxlsq._kernels.lanes import einsum
-from jaxlsq._kernels.products import times
 from jaxlsq._kernels.tiles import centred, columns, fused_sums
 from jaxlsq._layouts.layout import State
 from jaxlsq._layouts.tiled import Open

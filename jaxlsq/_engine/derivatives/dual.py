@@ -8,8 +8,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxlsq._engine.derivative import tangents_of
-from jaxlsq._engine.tangent_trees import jvp_of, with_tangents
+from jaxlsq._engine.derivatives.from_rows import tangents_of
+from jaxlsq._engine.derivatives.primal import r2_tangent, with_intercept
+from jaxlsq._engine.derivatives.trees import jvp_of, with_tangents
 from jaxlsq._input.arrays import known
 from jaxlsq._input.types import Array, Centre, Model, Rows
 from jaxlsq._kernels.lanes import einsum
@@ -60,7 +61,7 @@ def _member_tangents(
     da, d_level = einsum("fkn,fnm->fkm", b, C), (b * g[:, None]).sum(-1)
     d_params = turned + einsum("fkn,fnp->fkp", da, Z)
     if model.intercept:
-        d_params = jnp.concatenate([(d_level - (d_params * solution.centre).sum(-1))[..., None], d_params], -1)
+        d_params = with_intercept(d_level, d_params, solution)
     d_sse = (a * (d_loss[:, None] * a + 2 * loss[:, None] * da)).sum(-1)
     dK = einsum("fip,fjp->fij", dZ, Z)
     C_dK = einsum("fij,fjl->fil", C, dK + dK.mT) + C * dD[:, None]
@@ -69,7 +70,7 @@ def _member_tangents(
         "params": d_params,
         "level": d_level,
         "sse": d_sse,
-        "r2": ((1 - known(solution.r2)) * d_sst - d_sse) / jnp.where(sst > 0, sst, 1),
+        "r2": r2_tangent(solution, d_sse, sst, d_sst),
         "df_resid": (dD * jnp.diagonal(C, 0, 1, 2) + D * jnp.diagonal(dC, 0, 1, 2)).sum(1, keepdims=True),
     }
     return changes, {"a": da, "inverse": dC[:, None], "level": -(C_dK * g[:, None]).sum(-1)[:, None]}

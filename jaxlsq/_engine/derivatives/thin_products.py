@@ -6,7 +6,6 @@ written as sums.
 """
 
 import functools
-import operator
 from typing import Any
 
 import jax
@@ -15,17 +14,14 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxlsq._input.types import Array
 from jaxlsq._kernels.lanes import einsum
+from jaxlsq._kernels.native import added
 from jaxlsq._kernels.tiles import columns
 
 # Up to this many terms, writing them out beats a batched matmul.
 TERMS = 16
 
-_matmul = functools.partial(einsum, "tni,tki->tnk")
+_matmul = functools.partial(einsum, "...ni,...ki->...nk")
 _matmul_over_rows = functools.partial(einsum, "tnk,tni->tki")
-
-
-def _add(terms: Any) -> Array:
-    return functools.reduce(operator.add, terms)
 
 
 def _is_thin(i: int, k: int) -> bool:
@@ -37,14 +33,14 @@ def times(A: Array, B: Array) -> Array:
     """(t, n, i) times (t, k, i), over i."""
     if not _is_thin(A.shape[-1], B.shape[1]):
         return _matmul(A, B)
-    return _add(a[..., None] * b[:, None] for a, b in zip(columns(A), columns(B)))
+    return added(a[..., None] * b[:, None] for a, b in zip(columns(A), columns(B)))
 
 
 def tangent_times(A: Array, B: Array) -> Array:
-    """`times`, for an A that is a tangent."""
-    if not _is_thin(1, max(B.shape[1:])):
+    """`times`, for an A that is a tangent, with any leading axes."""
+    if not _is_thin(1, max(B.shape[-2:])):
         return _matmul(A, B)
-    return jnp.stack([(A * b[:, None]).sum(-1) for b in columns(B.mT)], -1)
+    return jnp.stack([(A * b[..., None, :]).sum(-1) for b in columns(B.mT)], -1)
 
 
 @jax.custom_jvp
@@ -56,7 +52,7 @@ def gathered(R: Array, A: Array) -> Array:
 def _times_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
     (A, B), (dA, dB) = primals, tangents
     terms = [] if isinstance(dA, SymbolicZero) else [tangent_times(dA, B)]
-    return times(A, B), _add(terms if isinstance(dB, SymbolicZero) else [*terms, _matmul(A, dB)])
+    return times(A, B), added(terms if isinstance(dB, SymbolicZero) else [*terms, _matmul(A, dB)])
 
 
 def _gathered_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
@@ -66,7 +62,7 @@ def _gathered_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tu
         terms.append(_column_sums(A, dR).mT if thin else _matmul_over_rows(dR, A))
     if not isinstance(dA, SymbolicZero):
         terms.append(_column_sums(R, dA) if thin else _matmul_over_rows(R, dA))
-    return gathered(R, A), _add(terms)
+    return gathered(R, A), added(terms)
 
 
 def _column_sums(fixed: Array, tangent: Array) -> Array:

@@ -1,0 +1,1 @@
+"""How JAX differentiates the sealed jobs: from their equations, never through the solver."""
