@@ -1,25 +1,26 @@
 """The entry points for stacks and groups."""
 
-from typing import Any, Literal
-
 from jaxlsq._api.result import Fit, make_fit
+from jaxlsq._api.transfers import constants_may_move
 from jaxlsq._engine.solving import solve
 from jaxlsq._inference import sandwich
 from jaxlsq._inference.covariance import Covariance, name_of
+from jaxlsq._input.annotations import ArrayLike, DTypeLike, Missing
 from jaxlsq._input.problem import Problem, prepare
 
 
+@constants_may_move
 def fit(
-    X: Any,
-    y: Any,
+    X: ArrayLike,
+    y: ArrayLike,
     *,
-    weights: Any = None,
-    ridge: Any = 0.0,
+    weights: ArrayLike | None = None,
+    ridge: ArrayLike = 0.0,
     intercept: bool = True,
-    missing: Literal["propagate", "drop"] = "propagate",
+    missing: Missing = "propagate",
     cov: Covariance = "classical",
     multi_target: bool | None = None,
-    compute_dtype: Any = None,
+    compute_dtype: DTypeLike | None = None,
 ) -> Fit:
     """Fit y ≈ β₀ + Xβ for every member of a stack, minimising Σ w·r² + ridge·‖β‖².
 
@@ -47,19 +48,20 @@ def fit(
     return _fit(problem, cov)
 
 
+@constants_may_move
 def fit_groups(
-    X: Any,
-    y: Any,
-    groups: Any,
+    X: ArrayLike,
+    y: ArrayLike,
+    groups: ArrayLike,
     *,
     num_groups: int | None = None,
-    weights: Any = None,
-    ridge: Any = 0.0,
+    weights: ArrayLike | None = None,
+    ridge: ArrayLike = 0.0,
     intercept: bool = True,
-    missing: Literal["propagate", "drop"] = "propagate",
+    missing: Missing = "propagate",
     cov: Covariance = "classical",
     multi_target: bool | None = None,
-    compute_dtype: Any = None,
+    compute_dtype: DTypeLike | None = None,
 ) -> Fit:
     """Fit one regression per group of long data, X (N, p) and y (N,) or (N, k).
 
@@ -87,4 +89,4 @@ def _fit(problem: Problem, cov: Covariance) -> Fit:
         return make_fit(problem, solve(problem))
     ids = sandwich.check(problem, cov)
     solution = solve(problem)
-    return make_fit(problem, solution, sandwich.sandwich(problem, solution, cov, ids), name)
+    return make_fit(problem, solution, sandwich.sandwich(problem, solution, cov, ids), name, also=ids)

@@ -4,29 +4,31 @@ import dataclasses
 import functools
 import math
 import operator
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxlsq._api.result import Fit, make_fit
+from jaxlsq._api.stored import Stored
+from jaxlsq._api.transfers import constants_may_move
 from jaxlsq._engine.blocks import host_plan
-from jaxlsq._engine.moment_rules import REDUCE, Encoded, from_bits, merge_states, solve_state, to_bits
+from jaxlsq._engine.moment_rules import REDUCE, Encoded, from_bits, merge_encoded, solve_encoded, to_bits
 from jaxlsq._engine.per_fit import PerFit, on_host
-from jaxlsq._engine.placement import is_on_host, to_jax
+from jaxlsq._engine.placement import is_on_host, to_jax, viewed
 from jaxlsq._engine.run import as_targets, run
+from jaxlsq._input.annotations import ArrayLike, DTypeLike, Missing
 from jaxlsq._input.arrays import is_jax, is_traced, namespace
 from jaxlsq._input.labels import Names, agreed_names
-from jaxlsq._input.problem import Problem, _check_flag, _ridge, as_codes, check_codes, prepare
+from jaxlsq._input.problem import Problem, as_codes, as_ridge, check_codes, check_flag, prepare
 from jaxlsq._input.types import FLOAT32, Array, Model
 from jaxlsq._layouts.layout import State
 from jaxlsq._solve.moments import merge_bits, solve_bits
 from jaxlsq._solve.packing import Packing
-from jaxlsq._stored.base import Stored
 
 
 @dataclasses.dataclass(frozen=True)
-class Form:
+class Signature:
     """What is static about `Moments`."""
 
     columns: int
@@ -50,7 +52,7 @@ class Moments(Stored):
     """
 
     _state: Encoded  # (*batch, groups, designs, ...); without groups there is one
-    _form: Form = dataclasses.field(metadata={"static": True})
+    _form: Signature = dataclasses.field(metadata={"static": True})
 
     # Makes NumPy leave `np.int64(0) + moments` to `__radd__`.
     __array_ufunc__ = None
@@ -60,6 +62,7 @@ class Moments(Stored):
         """The number of groups, or None if the rows were not grouped."""
         return self._lead[-2] if self._form.grouped else None
 
+    @constants_may_move
     def __add__(self, other: "Moments") -> "Moments":
         """The moments of the rows of both. The one with fewer groups counts as having no rows in the others."""
         if not isinstance(other, Moments):
@@ -69,16 +72,18 @@ class Moments(Stored):
         groups, packing = max(a._lead[-2], b._lead[-2]), a._form.packing
         lead = (*a._lead[:-2], groups, a._lead[-1])
         if is_on_host((a, b)) or 0 in lead:
-            if len(lead) > 2:  # groups can be padded lazily only if they are the first axis
-                a, b = a._padded(groups), b._padded(groups)
-            bits = on_host(PerFit(merge_bits, packing, model._replace(result=FLOAT32)), a._rows(), b._rows())
-            state = placed(from_bits(bits.reshape(*lead, packing.size), model.result), is_jax(a, b))
+            with viewed(() if 0 in lead else (a, b)):
+                # `on_host` pads at the end, which is where the missing groups are only if there is no batch.
+                rows = ((part._padded(groups) if len(lead) > 2 else part)._rows() for part in (a, b))
+                bits = on_host(PerFit(merge_bits, packing, model._replace(result=FLOAT32)), *rows)
+            state = _placed(bits.reshape(*lead, packing.size), model.result, like=(a, b))
         else:
-            state = merge_states((packing, model), *(part._padded(groups)._as(model.result) for part in (a, b)))
+            state = merge_encoded((packing, model), *(part._padded(groups)._as(model.result) for part in (a, b)))
         return Moments(state, a._form)
 
     __radd__ = __add__  # `sum` starts from 0
 
+    @constants_may_move
     def sum(self, axis: int = 0) -> "Moments":
         """Merge along a leading axis, such as the one that `vmap` or `all_gather` adds."""
         rank = len(self._lead) - 2
@@ -97,7 +102,8 @@ class Moments(Stored):
             parts = take(parts, slice(size)) + take(parts, slice(size, 2 * size))
         return functools.reduce(operator.add, odd, take(parts, 0))
 
-    def regroup(self, codes: Any, num_groups: int) -> "Moments":
+    @constants_may_move
+    def regroup(self, codes: ArrayLike, num_groups: int) -> "Moments":
         """Move group i to position `codes[i]` of `num_groups`. A negative code discards its group."""
         if self.num_groups is None:
             raise ValueError("these moments have no groups to move; pass groups= to moments()")
@@ -119,36 +125,40 @@ class Moments(Stored):
             )
         return self._take_groups(source)
 
-    def solve(self, ridge: Any = 0.0, intercept: bool = True) -> Fit:
+    @constants_may_move
+    def solve(self, ridge: ArrayLike = 0.0, intercept: bool = True) -> Fit:
         """The fit of all the rows, with `ridge` and `intercept` as in `fit`.
 
         The rows cannot be read again, so an OK float64 fit promises 9 digits; short of that it is ILL_CONDITIONED.
         """
-        _check_flag(intercept, "intercept")
+        check_flag(intercept, "intercept")
         if self._form.columns == 0 and not intercept:
             raise ValueError("X had no columns and intercept=False, so there is nothing to fit")
+        return self._solve(as_ridge(ridge, self._lead[:-2], self.num_groups, self._form.targets), bool(intercept))
+
+    def _solve(self, ridge: Array | None, intercept: bool) -> Fit:
         batch, targets = self._lead[:-2], self._form.targets
-        ridge = _ridge(ridge, batch, self.num_groups, targets)
         source = self._unshared() if ridge is not None and ridge.shape[-1] > 1 else self
         lead, packing, jax_result = source._lead, source._form.packing, is_jax(self, ridge)
-        model = self._model(self._state.nudge.dtype, jax_result)._replace(intercept=bool(intercept))
+        model = self._model(self._state.nudge.dtype, jax_result)._replace(intercept=intercept)
         if is_on_host((self, ridge)) or 0 in lead:
             bits = source._rows()
             penalty = None if ridge is None or 0 in lead else np.broadcast_to(ridge, lead).astype(float).ravel()
-            solution = on_host(PerFit(solve_bits, packing, model), bits, penalty)
+            with viewed(() if 0 in lead else (self, ridge)):
+                solution = on_host(PerFit(solve_bits, packing, model), bits, penalty)
             if not jax_result and bits[:, 0].max(initial=0) > np.iinfo(np.int32).max:
                 solution = solution._replace(nobs=bits[:, :1].copy())
             solution = jax.tree.map(lambda leaf: leaf.reshape(*lead, *leaf.shape[1:]), solution)
         else:
             traced = None if ridge is None else jax.numpy.broadcast_to(ridge.astype(model.result), lead)
-            solution = solve_state((packing, model), source._as(model.result), traced)
+            solution = solve_encoded((packing, model), source._as(model.result), traced)
 
         def join_targets(leaf: Array) -> Array:
             return leaf.reshape(*lead[:-1], lead[-1] * leaf.shape[len(lead)], *leaf.shape[len(lead) + 1 :])
 
         model = model._replace(num_groups=self.num_groups)
         problem = Problem((), (), None, ridge, None, batch, model, targets is not None, jax_result, self._form.names)
-        return make_fit(problem, jax.tree.map(join_targets, solution))
+        return make_fit(problem, jax.tree.map(join_targets, solution), also=self)
 
     def __repr__(self) -> str:
         form, known_shape = self._form, hasattr(self._state.words, "shape")
@@ -190,9 +200,7 @@ class Moments(Stored):
             return result
 
         if is_on_host(self):
-            return Moments(
-                placed(from_bits(take(to_bits(self._state)), self._state.nudge.dtype), is_jax(self)), self._form
-            )
+            return Moments(_placed(take(to_bits(self._state)), self._state.nudge.dtype, like=self), self._form)
         return jax.tree.map(take, self)
 
     def _unshared(self) -> "Moments":
@@ -218,20 +226,23 @@ def _matched(a: Moments, b: Moments) -> tuple[Moments, Moments]:
     return (a, b) if a._form.shared == b._form.shared else (a._unshared(), b._unshared())
 
 
-def placed(state: Encoded, jax_result: bool) -> Encoded:
-    return jax.device_put(state) if jax_result else state
+def _placed(bits: np.ndarray, result: np.dtype, like: Any) -> Encoded:
+    """Packed sums from the host, in the array type and on the device of the arrays `like`."""
+    encoded = from_bits(bits, result)
+    return to_jax(encoded, like) if is_jax(like) else encoded
 
 
+@constants_may_move
 def moments(
-    X: Any,
-    y: Any,
-    groups: Any = None,
+    X: ArrayLike,
+    y: ArrayLike,
+    groups: ArrayLike | None = None,
     *,
     num_groups: int | None = None,
-    weights: Any = None,
-    missing: Literal["propagate", "drop"] = "propagate",
+    weights: ArrayLike | None = None,
+    missing: Missing = "propagate",
     multi_target: bool | None = None,
-    compute_dtype: Any = None,
+    compute_dtype: DTypeLike | None = None,
 ) -> Moments:
     """Reduce rows to a small partial result, to be added to others and then solved.
 
@@ -250,7 +261,7 @@ def moments(
     # Decided without looking at the values, so that every part of a stream or a scan has one form.
     shared = k == 1 or not (model.drop or k == 0 or (problem.weights is not None and problem.weights.shape[-1] > 1))
     work = None if model.work is None else model.work.name
-    form = Form(p, k if problem.multi_target else None, groups is not None, shared, work, problem.names)
+    form = Signature(p, k if problem.multi_target else None, groups is not None, shared, work, problem.names)
     state = _reduce(problem if shared else problem.unshared(), form.packing)
     return Moments(state if shared else as_targets(state, rank), form)
 
@@ -260,7 +271,4 @@ def _reduce(problem: Problem, packing: Packing) -> Encoded:
     groups = problem.model.num_groups
     shape = (*problem.batch, 1 if groups is None else groups, 1, packing.size)
     found = run(REDUCE, problem, State()) if problem.sizes[0] * math.prod(shape) else np.zeros(shape, np.int64)
-    if isinstance(found, Encoded):
-        return found
-    state = from_bits(found, problem.model.result)
-    return to_jax(state, problem.arrays) if problem.jax_result else state
+    return found if isinstance(found, Encoded) else _placed(found, problem.model.result, like=problem.arrays)

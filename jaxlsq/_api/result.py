@@ -1,24 +1,30 @@
 """The result of a fit."""
 
 import dataclasses
-from typing import Any, Literal
+from types import EllipsisType
+from typing import Any, Literal, TypeAlias
 
 import jax
 import numpy as np
 
 from jaxlsq._api import display
 from jaxlsq._api.selection import for_rows, select
+from jaxlsq._api.stored import Stored
+from jaxlsq._api.transfers import constants_may_move
 from jaxlsq._engine.placement import to_jax
 from jaxlsq._engine.sealed import default_plan
 from jaxlsq._inference import estimates, hypotheses, pointwise, prediction
 from jaxlsq._inference.covariance import Sandwich
 from jaxlsq._inference.kind import Kind
 from jaxlsq._inference.uncertainty import outside
+from jaxlsq._input.annotations import ArrayLike, Missing, ResultArray
 from jaxlsq._input.arrays import known, namespace, nan_unless
 from jaxlsq._input.problem import Problem
 from jaxlsq._input.types import Array
 from jaxlsq._solve.solution import Solution, Status, ridge_df
-from jaxlsq._stored.base import Stored
+
+# What picks along one axis.
+Index: TypeAlias = ArrayLike | slice | EllipsisType | None
 
 
 @jax.tree_util.register_dataclass
@@ -37,7 +43,8 @@ class Fit(Stored):
     # Python would otherwise iterate through `__getitem__`, and libraries would take a fit for a sequence.
     __iter__ = None
 
-    def __getitem__(self, index: Any) -> "Fit":
+    @constants_may_move
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> "Fit":
         """Some of the fits, by NumPy's rules over the batch axes. Groups and targets are numbered afresh.
 
         >>> import jaxlsq
@@ -47,38 +54,43 @@ class Fit(Stored):
         return select(for_rows(self), index)
 
     @property
-    def params(self) -> Array:
+    @constants_may_move
+    def params(self) -> ResultArray:
         """(..., 1 + p): the intercept, unless there is none, and then `coef`. An aliased column's is NaN."""
         params = self._solution.params
         return params if self._undetermined is None else nan_unless(~self._undetermined, params)
 
     @property
-    def intercept(self) -> Array:
+    @constants_may_move
+    def intercept(self) -> ResultArray:
         """The intercept; zero with `intercept=False`."""
         return self.params[..., 0] if self._kind.intercept else self._xp.zeros_like(self.sse)
 
     @property
-    def coef(self) -> Array:
+    @constants_may_move
+    def coef(self) -> ResultArray:
         """(..., p): the coefficient of each column of X."""
         return self.params[..., int(self._kind.intercept) :]
 
     @property
-    def ridge(self) -> Array:
+    @constants_may_move
+    def ridge(self) -> ResultArray:
         """The penalty on ‖coef‖²."""
         return self._xp.zeros_like(self.sse) if self._ridge is None else self._per_fit(self._ridge)
 
     @property
-    def sse(self) -> Array:
+    def sse(self) -> ResultArray:
         """Σ w·r², without the penalty."""
         return self._solution.sse
 
     @property
-    def r2(self) -> Array:
+    def r2(self) -> ResultArray:
         """The share of y's variation that the fit explains: about the mean, or about zero without an intercept."""
         return self._solution.r2
 
     @property
-    def adj_r2(self) -> Array:
+    @constants_may_move
+    def adj_r2(self) -> ResultArray:
         """R² adjusted for the degrees of freedom; NaN without any."""
         xp, df = self._xp, self.df_resid
         if (total := self._solution.df_total) is None:
@@ -87,17 +99,18 @@ class Fit(Stored):
         return nan_unless(defined, 1 - (1 - known(self.r2)) * known(total) / xp.where(defined, df, 1))
 
     @property
-    def nobs(self) -> Array:
+    def nobs(self) -> ResultArray:
         """The rows used: those with a weight other than zero that were not dropped."""
         return self._per_fit(self._solution.nobs)
 
     @property
-    def rank(self) -> Array:
+    def rank(self) -> ResultArray:
         """The number of parameters that are not aliased, the intercept included."""
         return self._per_fit(self._solution.rank)
 
     @property
-    def df_resid(self) -> Array:
+    @constants_may_move
+    def df_resid(self) -> ResultArray:
         """`nobs − rank`, as a float. Under ridge, `nobs` less the trace of the hat matrix; NaN if there is no fit."""
         plain = self._xp.asarray(self.nobs - self.rank, self.sse.dtype)
         if self._ridge is None:
@@ -107,12 +120,13 @@ class Fit(Stored):
         return nan_unless(solved | (self.ridge == 0), df)
 
     @property
-    def status(self) -> Array:
+    def status(self) -> ResultArray:
         """The `Status` of each fit, as integers."""
         return self._solution.status
 
     @property
-    def ok(self) -> Array:
+    @constants_may_move
+    def ok(self) -> ResultArray:
         """Whether the status is `Status.OK`."""
         return self._xp.asarray(self.status == Status.OK.value)
 
@@ -121,7 +135,8 @@ class Fit(Stored):
         """The working precision."""
         return np.dtype(self._kind.compute_dtype)
 
-    def predict(self, X: Any, groups: Any = None, *, lag: int = 0) -> Array:
+    @constants_may_move
+    def predict(self, X: ArrayLike, groups: ArrayLike | None = None, *, lag: int = 0) -> ResultArray:
         """ŷ for rows X (..., n, p), in the layout of y.
 
         A grouped fit needs each row's code, and gives NaN for a negative one. A rolling fit applies to each row the
@@ -129,7 +144,8 @@ class Fit(Stored):
         """
         return prediction.predict(for_rows(self, lag), X, groups, lag)
 
-    def residuals(self, X: Any, y: Any, groups: Any = None, *, lag: int = 0) -> Array:
+    @constants_may_move
+    def residuals(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None, *, lag: int = 0) -> ResultArray:
         """y − ŷ, computed about the fit's centre so that large offsets cost no digits."""
         return prediction.residuals(for_rows(self, lag), X, y, groups, lag)
 
@@ -139,30 +155,32 @@ class Fit(Stored):
         return self._kind.cov
 
     @property
-    def cov(self) -> Array:
+    def cov(self) -> ResultArray:
         """(..., m, m): the covariance of `params`. An aliased column's row and column are NaN."""
         return estimates.cov(self)
 
     @property
-    def stderr(self) -> Array:
+    def stderr(self) -> ResultArray:
         """The standard errors of `params`; NaN for an aliased column, or without degrees of freedom."""
         return estimates.stderr(self)
 
     @property
-    def tvalues(self) -> Array:
+    def tvalues(self) -> ResultArray:
         """`params / stderr`."""
         return estimates.tvalues(self)
 
     @property
-    def pvalues(self) -> Array:
+    def pvalues(self) -> ResultArray:
         """Two-sided, from Student's t with `df_resid` degrees of freedom, or one fewer than there are clusters."""
         return estimates.pvalues(self)
 
-    def conf_int(self, level: Any = 0.95) -> Array:
+    @constants_may_move
+    def conf_int(self, level: ArrayLike = 0.95) -> ResultArray:
         """(..., m, 2): the lower and upper confidence limits of `params`."""
         return estimates.conf_int(self, outside(level))
 
-    def contrast(self, c: Any) -> hypotheses.Contrast:
+    @constants_may_move
+    def contrast(self, c: ArrayLike) -> hypotheses.Contrast:
         """Estimate c·params and test it against zero, for a vector c (m,) or each row of a matrix.
 
         The result is NaN where c·params is not estimable: where it depends on which column was aliased.
@@ -174,23 +192,25 @@ class Fit(Stored):
         """
         return hypotheses.contrast(self, c)
 
-    def f_test(self, R: Any = None, value: Any = 0) -> hypotheses.FTest:
+    @constants_may_move
+    def f_test(self, R: ArrayLike | None = None, value: ArrayLike = 0) -> hypotheses.FTest:
         """The joint Wald test of R·params = value, for independent rows R (j, m).
 
         By default it tests all slopes that are not aliased. It is NaN if a row of R is not estimable.
         """
         return hypotheses.f_test(self, R, value)
 
+    @constants_may_move
     def predict_interval(
         self,
-        X: Any,
-        groups: Any = None,
+        X: ArrayLike,
+        groups: ArrayLike | None = None,
         *,
-        level: Any = 0.95,
+        level: ArrayLike = 0.95,
         kind: Literal["confidence", "prediction"] = "confidence",
-        weights: Any = None,
+        weights: ArrayLike | None = None,
         lag: int = 0,
-    ) -> Array:
+    ) -> ResultArray:
         """Limits about `predict(X, groups, lag=lag)`, in its layout with a last axis of (lower, upper).
 
         A "confidence" interval is for the mean of y. A "prediction" interval is for a new y, and adds the noise
@@ -198,18 +218,22 @@ class Fit(Stored):
         """
         return pointwise.predict_interval(for_rows(self, lag), X, groups, level, kind, weights, lag)
 
-    def leverage(self, X: Any, groups: Any = None, *, weights: Any = None) -> Array:
+    @constants_may_move
+    def leverage(
+        self, X: ArrayLike, groups: ArrayLike | None = None, *, weights: ArrayLike | None = None
+    ) -> ResultArray:
         """w·aᵀ(AᵀWA)⁻¹a for each row a of the design, in the layout of y. It exceeds 1 only for new rows."""
         return pointwise.leverage(for_rows(self), X, groups, weights)
 
+    @constants_may_move
     def influence(
         self,
-        X: Any,
-        y: Any,
-        groups: Any = None,
+        X: ArrayLike,
+        y: ArrayLike,
+        groups: ArrayLike | None = None,
         *,
-        weights: Any = None,
-        missing: Literal["propagate", "drop"] = "propagate",
+        weights: ArrayLike | None = None,
+        missing: Missing = "propagate",
     ) -> pointwise.Influence:
         """Leverage, Cook's distance and leave-one-out residuals, given the rows and weights that were fitted."""
         return pointwise.influence(for_rows(self), X, y, groups, weights, missing)
@@ -225,8 +249,13 @@ class Fit(Stored):
         return values if values.shape == self.sse.shape else self._xp.broadcast_to(values, self.sse.shape)
 
 
-def make_fit(problem: Problem, solution: Solution, sandwich: Sandwich | None = None, cov: str = "classical") -> Fit:
-    """Give a solution (*batch, groups, k or 1, ...) the axes and the array type that the caller expects."""
+def make_fit(
+    problem: Problem, solution: Solution, sandwich: Sandwich | None = None, cov: str = "classical", also: Any = None
+) -> Fit:
+    """Give a solution (*batch, groups, k or 1, ...) the axes, the array type and the device that the caller expects.
+
+    `also` holds any arrays of the call that are not in `problem`.
+    """
     model, rank = problem.model, len(problem.batch)
     grouped = model.num_groups is not None
     ridge = problem.ridge
@@ -239,7 +268,7 @@ def make_fit(problem: Problem, solution: Solution, sandwich: Sandwich | None = N
 
     arrays = jax.tree.map(finish, (solution, ridge, sandwich))
     if problem.jax_result:
-        arrays = to_jax(arrays, problem.arrays)
+        arrays = to_jax(arrays, (problem.arrays, also))
     work = default_plan().work if model.work is None else model.work
     solution, ridge, sandwich = arrays
     kind = Kind(model.intercept, problem.multi_target, grouped, work.name, cov=cov, names=problem.names)

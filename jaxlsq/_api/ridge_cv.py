@@ -1,16 +1,18 @@
 """Ridge with the penalty chosen by leave-one-out error."""
 
 import functools
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxlsq._api.result import Fit, make_fit
+from jaxlsq._api.transfers import constants_may_move
 from jaxlsq._engine.devices import with_auto_axes
 from jaxlsq._engine.job import Job
 from jaxlsq._engine.run import run, shares_design
 from jaxlsq._engine.solving import solve
+from jaxlsq._input.annotations import ArrayLike, DTypeLike, Missing
 from jaxlsq._input.arrays import as_array, is_jax, is_traced
 from jaxlsq._input.problem import Problem, prepare
 from jaxlsq._input.types import FLOAT64, Array
@@ -23,16 +25,17 @@ from jaxlsq._solve.solution import Solution, ridge_df
 SMALLEST = np.finfo(np.float32).tiny
 
 
+@constants_may_move
 def ridge_cv(
-    X: Any,
-    y: Any,
-    penalties: Any,
+    X: ArrayLike,
+    y: ArrayLike,
+    penalties: ArrayLike,
     *,
-    weights: Any = None,
+    weights: ArrayLike | None = None,
     intercept: bool = True,
-    missing: Literal["propagate", "drop"] = "propagate",
+    missing: Missing = "propagate",
     multi_target: bool | None = None,
-    compute_dtype: Any = None,
+    compute_dtype: DTypeLike | None = None,
 ) -> Fit:
     """`fit`, with the one of `penalties` that gives each fit and target the least leave-one-out error, Σ w·r².
 

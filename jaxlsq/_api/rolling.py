@@ -3,21 +3,23 @@
 import dataclasses
 import math
 import numbers
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxlsq._api.result import Fit, make_fit
+from jaxlsq._api.transfers import constants_may_move
 from jaxlsq._engine.blocks import bucket, host_plan
 from jaxlsq._engine.placement import is_on_host, viewed
 from jaxlsq._engine.run import as_targets, shares_design
-from jaxlsq._engine.series import Series, each_window
+from jaxlsq._engine.series import Panel, each_window
 from jaxlsq._engine.solving import solve
 from jaxlsq._inference.covariance import Sandwich
 from jaxlsq._inference.decay import with_decay
+from jaxlsq._input.annotations import ArrayLike, DTypeLike, Missing
 from jaxlsq._input.arrays import is_jax, is_traced, known, namespace, result_type
-from jaxlsq._input.problem import Problem, _ridge, prepare
+from jaxlsq._input.problem import Problem, as_ridge, prepare
 from jaxlsq._input.types import FLOAT32, Array, Model
 from jaxlsq._layouts.panel import find_runs, inverse
 from jaxlsq._solve.solution import Solution
@@ -27,20 +29,21 @@ from jaxlsq._solve.windows import LONGEST_CHUNK, Window, window_overlap, window_
 MAX_WINDOWS = 2**29
 
 
+@constants_may_move
 def fit_rolling(
-    X: Any,
-    y: Any,
+    X: ArrayLike,
+    y: ArrayLike,
     window: int | None = None,
     *,
     min_obs: int | None = None,
     halflife: float | None = None,
-    groups: Any = None,
-    weights: Any = None,
-    ridge: Any = 0.0,
+    groups: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    ridge: ArrayLike = 0.0,
     intercept: bool = True,
-    missing: Literal["propagate", "drop"] = "propagate",
+    missing: Missing = "propagate",
     multi_target: bool | None = None,
-    compute_dtype: Any = None,
+    compute_dtype: DTypeLike | None = None,
 ) -> Fit:
     """Fit the window that ends at each row, for X (..., n, p). The batch shape of the result is (..., n).
 
@@ -62,13 +65,11 @@ def fit_rolling(
     n, p, k = problem.sizes
     span = _window(window, min_obs, halflife, n, p + intercept)
     # From here on each row is treated as a group, whose fit is that of its window.
-    model, ridge = (
-        problem.model._replace(num_groups=n),
-        _ridge(ridge, problem.batch, n, k if problem.multi_target else None),
-    )
-    if is_jax(ridge) and not problem.jax_result:
+    model = problem.model._replace(num_groups=n)
+    penalty = as_ridge(ridge, problem.batch, n, k if problem.multi_target else None)
+    if is_jax(penalty) and not problem.jax_result:
         model = model._replace(result=result_type([np.zeros(0, model.result)], jax_result=True))
-    problem = problem._replace(model=model, ridge=ridge, jax_result=problem.jax_result or is_jax(ridge))
+    problem = problem._replace(model=model, ridge=penalty, jax_result=problem.jax_result or is_jax(penalty))
     fit = make_fit(problem, *_solve(problem, span))
     return dataclasses.replace(fit, _kind=dataclasses.replace(fit._kind, grouped=groups is not None, rolling=True))
 
@@ -134,18 +135,18 @@ def _solve_series(
         ridge = namespace(ridge).broadcast_to(ridge[..., 0], (*ridge.shape[:axis], len(position))).astype(model.result)
     if order is not None:
         rows, ridge = _take((rows, ridge), order, axis)
-    series = Series(rows, position.reshape(*[1] * axis, -1), ridge)
+    series = Panel(rows, position.reshape(*[1] * axis, -1), ridge)
     solution = each_window((window_solution, model, window), series)
     results = (solution, None) if window.rate is None else _decayed(solution, series, model, window)
     return results if order is None else _take(results, inverse(order), axis)
 
 
-def _decayed(solution: Solution, series: Series, model: Model, window: Window) -> tuple[Solution, Sandwich | None]:
+def _decayed(solution: Solution, series: Panel, model: Model, window: Window) -> tuple[Solution, Sandwich | None]:
     xp, (X, y, weights, _) = namespace(series), series.rows
     rows = series.rows._replace(y=tuple(word[..., :1] for word in y))
     basis = known(solution.centre[..., 0, :]), xp.triu(known(solution.factor[..., 0, :, :]))
     faster = window._replace(rate=2 * window.rate)
-    overlap = each_window((window_overlap, model, faster), Series(rows, series.position, basis))[..., None, :, :]
+    overlap = each_window((window_overlap, model, faster), Panel(rows, series.position, basis))[..., None, :, :]
     used = (series.position >= 0) & (True if weights is None else weights != 0)
     if model.drop:
         used = used & ~xp.isnan(X[0]).any(-1) & ~xp.isnan(y[0][..., 0])

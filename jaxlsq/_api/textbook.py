@@ -4,7 +4,7 @@ They are as accurate as the textbook: `solve_normal_equations(*normal_equations(
 nor repairs, and squares the condition number. `fit` does the same job without that loss.
 """
 
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,28 +12,29 @@ import numpy as np
 
 from jaxlsq._api.result import Fit
 from jaxlsq._api.selection import for_rows
+from jaxlsq._api.transfers import constants_may_move
 from jaxlsq._engine.derivatives.thin_products import gathered, times
 from jaxlsq._engine.job import summing
 from jaxlsq._engine.placement import to_jax
 from jaxlsq._engine.run import run
 from jaxlsq._engine.sealed import own_settings
 from jaxlsq._inference.either import matmul, numpy_or_jit
+from jaxlsq._input.annotations import ArrayLike, Missing, ResultArray
 from jaxlsq._input.arrays import Pieces, as_array, is_jax, joined_words, known, namespace, nan_unless, result_type
 from jaxlsq._input.labels import agreed_names
 from jaxlsq._input.problem import Problem, as_design, prepare
 from jaxlsq._input.types import Array, Centre, Model, Rows
 from jaxlsq._kernels.tiles import centred
-from jaxlsq._layouts.layout import State
+from jaxlsq._layouts.layout import State, Terms
 from jaxlsq._solve.cholesky import factorise
 from jaxlsq._solve.solution import Status
-
-Missing: TypeAlias = Literal["propagate", "drop"]
 
 # The error assumed in the entries of a given Gram matrix, in epsilons. A pivot that it could explain counts as zero.
 GRAM_ROUNDING = 4
 
 
-def design_matrix(X: Any) -> Array:
+@constants_may_move
+def design_matrix(X: ArrayLike) -> ResultArray:
     """A = [1, X], of shape (..., n, 1 + p), for X (..., n, p) or (n,).
 
     >>> design_matrix([2, 3])
@@ -45,7 +46,10 @@ def design_matrix(X: Any) -> Array:
     return xp.pad(X, [(0, 0)] * (X.ndim - 1) + [(1, 0)], constant_values=1)
 
 
-def normal_equations(A: Any, y: Any, *, multi_target: bool | None = None) -> tuple[Array, Array]:
+@constants_may_move
+def normal_equations(
+    A: ArrayLike, y: ArrayLike, *, multi_target: bool | None = None
+) -> tuple[ResultArray, ResultArray]:
     """AᵀA (..., m, m) and Aᵀy (..., m), or (..., m, k) for targets y (..., n, k). Shapes follow the rules of `fit`.
 
     >>> normal_equations(design_matrix([0, 1, 2]), [1, 3, 5])
@@ -53,11 +57,12 @@ def normal_equations(A: Any, y: Any, *, multi_target: bool | None = None) -> tup
            [3., 5.]]), array([ 9., 13.]))
     """
     problem = prepare(A, y, multi_target=multi_target)
-    gram, rhs = _products(*_floats(problem.X, problem.y))
+    gram, rhs = _normal_equations(*_floats(problem.X, problem.y))
     return gram, rhs if problem.multi_target else rhs[..., 0]
 
 
-def solve_normal_equations(gram: Any, rhs: Any) -> Array:
+@constants_may_move
+def solve_normal_equations(gram: ArrayLike, rhs: ArrayLike) -> ResultArray:
     """Solve gram·params = rhs by Cholesky, for gram (..., m, m) and rhs (..., m) or (..., m, k).
 
     A member whose matrix is not positive definite beyond rounding is NaN, and leaves the others as they are.
@@ -82,17 +87,18 @@ def solve_normal_equations(gram: Any, rhs: Any) -> Array:
     return params if matrix is rhs else params[..., 0]
 
 
+@constants_may_move
 def sse(
-    params: Any,
-    X: Any,
-    y: Any,
+    params: ArrayLike,
+    X: ArrayLike,
+    y: ArrayLike,
     *,
-    weights: Any = None,
-    groups: Any = None,
+    weights: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
     intercept: bool = True,
     missing: Missing = "propagate",
     multi_target: bool | None = None,
-) -> Array:
+) -> ResultArray:
     """Σ w·r² at any `params`, laid out like `Fit.params`, for the raw X. Their leading axes broadcast with the data's.
 
     >>> sse([1, 1], [0, 1, 2], [1, 2, 5]).item()
@@ -101,17 +107,18 @@ def sse(
     return _objective(params, X, y, weights, groups, intercept, missing, multi_target)[0]
 
 
+@constants_may_move
 def sse_grad(
-    params: Any,
-    X: Any,
-    y: Any,
+    params: ArrayLike,
+    X: ArrayLike,
+    y: ArrayLike,
     *,
-    weights: Any = None,
-    groups: Any = None,
+    weights: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
     intercept: bool = True,
     missing: Missing = "propagate",
     multi_target: bool | None = None,
-) -> Array:
+) -> ResultArray:
     """The gradient of `sse` in `params`, in closed form: −2AᵀWr.
 
     >>> sse_grad([1, 1], [0, 1, 2], [1, 2, 5])
@@ -120,9 +127,16 @@ def sse_grad(
     return _objective(params, X, y, weights, groups, intercept, missing, multi_target)[1]
 
 
+@constants_may_move
 def verify(
-    fit: Fit, X: Any, y: Any, *, weights: Any = None, groups: Any = None, missing: Missing = "propagate"
-) -> Array:
+    fit: Fit,
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    missing: Missing = "propagate",
+) -> ResultArray:
     """How far `fit.params` is from minimising its objective on these rows: one number per fit, between 0 and 1.
 
     It is the largest component of the gradient, penalty included, relative to the sizes of the terms that cancel in it.
@@ -150,7 +164,7 @@ def verify(
     fields = (fit.params, fit.ridge, solution.centre, solution.y_centre, solution.status)
     params, ridge, centre, y_centre, status = (_with_axes(field, problem) for field in fields)
     state = State(known(centre), (known(y_centre), known(params[..., int(kind.intercept) :])))
-    sums = run(summing(_balance), problem, state)
+    sums = _summed(_balance, problem, state)
     return _finish(_imbalance(sums, state, params, ridge, status, intercept=kind.intercept), problem)
 
 
@@ -165,7 +179,7 @@ def _match(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
 
 
 @numpy_or_jit
-def _products(A: Array, y: Array) -> tuple[Array, Array]:
+def _normal_equations(A: Array, y: Array) -> tuple[Array, Array]:
     return matmul(A.mT, A), matmul(A.mT, y)
 
 
@@ -232,12 +246,18 @@ def _finish(values: Array, problem: Problem) -> Array:
     return to_jax(values, problem.arrays) if problem.jax_result else values
 
 
+def _summed(terms: Terms, problem: Problem, state: State) -> Any:
+    """Sums that are to meet a state of JAX arrays go to the device of the call, not to the default one."""
+    sums = run(summing(terms), problem, state)
+    return to_jax(sums, (problem.arrays, state)) if is_jax(state) else sums
+
+
 def _objective(params: Any, *arguments: Any) -> tuple[Array, Array]:
     params = as_array(params, "params")
     problem = _against(params, *arguments)
     params = joined_words((params,), problem.model.result)[0].astype(problem.model.result)
     params = _with_axes(params[(None,) * (len(problem.batch) + _own_axes(problem) + 1 - params.ndim)], problem)
-    results = _unless_flawed(run(summing(_squares), problem, State((), known(params))), params)
+    results = _unless_flawed(_summed(_squares, problem, State((), known(params))), params)
     return _finish(results[0], problem), _finish(results[1], problem)
 
 

@@ -40,10 +40,10 @@ def _each_fit(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
     return functools.reduce(lambda inner, _: jax.vmap(inner), range(rank), function)
 
 
-def _rounded(packing: Packing, model: Model, state: Encoded) -> Sums:
+def _rounded(packing: Packing, model: Model, encoded: Encoded) -> Sums:
     values, nudge = (
-        packing.split(on_device(PerFit(round_bits, packing, model), state.words)),
-        packing.split(state.nudge),
+        packing.split(on_device(PerFit(round_bits, packing, model), encoded.words)),
+        packing.split(encoded.nudge),
     )
     return jax.tree.map(jnp.add, values, nudge)._replace(centre=values.centre, depth=None, precision=None)
 
@@ -54,8 +54,8 @@ def _as_nudge(packing: Packing, sums: Sums) -> Array:
     return packing.join(sums._replace(count=unused, centre=centre, depth=unused, precision=centre[..., : packing.p]))
 
 
-def _state_tangent(state: Encoded, nudge: Array) -> Encoded:
-    return Encoded(jax.custom_derivatives.zero_from_primal(state.words, symbolic_zeros=True), nudge)
+def _encoded_tangent(encoded: Encoded, nudge: Array) -> Encoded:
+    return Encoded(jax.custom_derivatives.zero_from_primal(encoded.words, symbolic_zeros=True), nudge)
 
 
 def _given(tangent: Any, primal: Array) -> Array:
@@ -67,8 +67,8 @@ def _reduce_on_device(layout: Solvable, state: State, model: Model) -> Encoded:
     return Encoded(words, jnp.zeros(words.shape[:-1], model.result))
 
 
-def _reduce_tangents(model: Model, rows: Rows, codes: Array | None, _: State, state: Encoded, moved: Any) -> Encoded:
-    return _state_tangent(state, _reduce_tangent(model, rows, codes, state, moved))
+def _reduce_tangents(model: Model, rows: Rows, codes: Array | None, _: State, encoded: Encoded, moved: Any) -> Encoded:
+    return _encoded_tangent(encoded, _reduce_tangent(model, rows, codes, encoded, moved))
 
 
 # From the host it gives packed sums (*batch, groups, 1, size), and on a device their encoding.
@@ -76,9 +76,9 @@ REDUCE = Job(reduce_rows, rule=Rule(_reduce_tangents, _reduce_on_device), per_ta
 
 
 @lenient
-def _reduce_tangent(model: Model, rows: Rows, codes: Array | None, state: Encoded, moved: dict[int, Array]) -> Array:
+def _reduce_tangent(model: Model, rows: Rows, codes: Array | None, encoded: Encoded, moved: dict[int, Array]) -> Array:
     packing = Packing(rows.X[0].shape[-1], rows.y[0].shape[-1])
-    centre = _rounded(packing, model, state).centre
+    centre = _rounded(packing, model, encoded).centre
 
     def member(layout: Open, centre: Array, moved: dict[int, Array]) -> Array:
         def sums(rows: Rows) -> Sums:
@@ -97,8 +97,8 @@ def _open_sums(tile: Rows, centre: Centre, model: Model) -> Sums:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def merge_states(options: tuple[Packing, Model], a: Encoded, b: Encoded) -> Encoded:
-    return sealed(_merge_kernel, options, a, b, batch=a.nudge.ndim - 1, caller=merge_states)
+def merge_encoded(options: tuple[Packing, Model], a: Encoded, b: Encoded) -> Encoded:
+    return sealed(_merge_kernel, options, a, b, batch=a.nudge.ndim - 1, caller=merge_encoded)
 
 
 def _merge_kernel(plan: Plan, options: tuple[Packing, Model], a: Encoded, b: Encoded) -> Encoded:
@@ -106,55 +106,55 @@ def _merge_kernel(plan: Plan, options: tuple[Packing, Model], a: Encoded, b: Enc
     return Encoded(words, jnp.broadcast_to(a.nudge + b.nudge, words.shape[:-1]))
 
 
-@functools.partial(merge_states.defjvp, symbolic_zeros=True)
+@functools.partial(merge_encoded.defjvp, symbolic_zeros=True)
 def _merge_jvp(options: tuple[Packing, Model], primals: Any, tangents: Any) -> tuple[Encoded, Encoded]:
-    state = merge_states(options, *primals)
+    encoded = merge_encoded(options, *primals)
     moved = [(part, tangent.nudge) for part, tangent in zip(primals, tangents) if not is_zero(tangent.nudge)]
-    return state, _state_tangent(state, _merge_tangent(options, state, moved))
+    return encoded, _encoded_tangent(encoded, _merge_tangent(options, encoded, moved))
 
 
 @lenient
 def _merge_tangent(options: tuple[Packing, Model], merged: Encoded, moved: list[tuple[Encoded, Array]]) -> Array:
     packing, centre = options[0], _rounded(*options, merged).centre
     total = jnp.zeros_like(merged.nudge)
-    for state, tangent in moved:
-        sums = packing.split(tangent)._replace(centre=_rounded(*options, state).centre)
+    for encoded, tangent in moved:
+        sums = packing.split(tangent)._replace(centre=_rounded(*options, encoded).centre)
         total += _as_nudge(packing, _each_fit(shift, centre.ndim - 1)(sums, centre))
     return total
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def solve_state(options: tuple[Packing, Model], state: Encoded, ridge: Array | None) -> Solution:
-    """`ridge` has the leading axes of the state."""
-    return sealed(_solve_kernel, options, state, ridge, batch=state.nudge.ndim - 1, caller=solve_state)
+def solve_encoded(options: tuple[Packing, Model], encoded: Encoded, ridge: Array | None) -> Solution:
+    """`ridge` has the leading axes of the sums."""
+    return sealed(_solve_kernel, options, encoded, ridge, batch=encoded.nudge.ndim - 1, caller=solve_encoded)
 
 
-def _solve_kernel(plan: Plan, options: tuple[Packing, Model], state: Encoded, ridge: Array | None) -> Solution:
+def _solve_kernel(plan: Plan, options: tuple[Packing, Model], encoded: Encoded, ridge: Array | None) -> Solution:
     """The nudge is an operand only so that JAX sees the solution depend on it."""
-    words = jnp.broadcast_to(state.words, jnp.broadcast_shapes(state.words.shape, (*state.nudge.shape, 1)))
+    words = jnp.broadcast_to(encoded.words, jnp.broadcast_shapes(encoded.words.shape, (*encoded.nudge.shape, 1)))
     return over_words(plan, PerFit(solve_bits, *options), words, ridge)
 
 
-@functools.partial(solve_state.defjvp, symbolic_zeros=True)
+@functools.partial(solve_encoded.defjvp, symbolic_zeros=True)
 def _solve_jvp(options: tuple[Packing, Model], primals: Any, tangents: Any) -> tuple[Solution, Solution]:
-    (state, ridge), solution = primals, solve_state(options, *primals)
+    (encoded, ridge), solution = primals, solve_encoded(options, *primals)
     d_ridge = None if ridge is None or is_zero(tangents[1]) else tangents[1]
-    moved = _solve_tangents(options, state, _given(tangents[0].nudge, state.nudge), ridge, d_ridge, solution)
+    moved = _solve_tangents(options, encoded, _given(tangents[0].nudge, encoded.nudge), ridge, d_ridge, solution)
     return solution, with_tangents(solution, moved)
 
 
 @lenient
-def _solve_tangents(options: tuple[Packing, Model], state: Encoded, d_nudge: Array, *others: Any) -> dict[str, Array]:
+def _solve_tangents(options: tuple[Packing, Model], encoded: Encoded, d_nudge: Array, *others: Any) -> dict[str, Array]:
     packing, model = options
     rule = _each_fit(functools.partial(tangents_from_sums, intercept=model.intercept), d_nudge.ndim - 1)
-    return rule(_rounded(packing, model, state), packing.split(d_nudge), *others)
+    return rule(_rounded(packing, model, encoded), packing.split(d_nudge), *others)
 
 
 def from_bits(bits: np.ndarray, result: np.dtype) -> Encoded:
-    """The state of NumPy rows (..., size) of int64. It takes no memory beyond theirs."""
+    """The encoding of NumPy rows (..., size) of int64. It takes no memory beyond theirs."""
     words = np.ascontiguousarray(bits).view(np.uint32).reshape(*bits.shape, 2)
     return Encoded(words, np.broadcast_to(np.zeros((), result), bits.shape))
 
 
-def to_bits(state: Encoded) -> np.ndarray:
-    return np.ascontiguousarray(state.words, np.uint32).view(np.int64)[..., 0]
+def to_bits(encoded: Encoded) -> np.ndarray:
+    return np.ascontiguousarray(encoded.words, np.uint32).view(np.int64)[..., 0]

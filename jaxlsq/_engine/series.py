@@ -33,8 +33,8 @@ TOTALS_PER_BLOCK = 8
 Options: TypeAlias = tuple[Callable[..., Any], Model, Window]
 
 
-class Series(NamedTuple):
-    """Arrays (*batch, n, ...), whose batch axes broadcast."""
+class Panel(NamedTuple):
+    """The rows of series that stand end to end: arrays (*batch, n, ...), whose batch axes broadcast."""
 
     rows: Rows
     position: Array  # of each row in its own series; −1 if it is in none
@@ -48,7 +48,7 @@ class Series(NamedTuple):
     def packing(self) -> Packing:
         return Packing(self.rows.X[0].shape[-1], self.rows.y[0].shape[-1])
 
-    def end_to_end(self) -> "Series":
+    def end_to_end(self) -> "Panel":
         def flat(leaf: Array) -> Array:
             rest = leaf.shape[len(shape) :]
             return namespace(leaf).broadcast_to(leaf, shape + rest).reshape(math.prod(shape), *rest)
@@ -57,8 +57,8 @@ class Series(NamedTuple):
         return jax.tree.map(flat, self)
 
 
-class Pass(NamedTuple):
-    """One sweep over the chunks. `kernel(*inputs(first, lanes))` has `each` results for each of `lanes` chunks.
+class Sweep(NamedTuple):
+    """One run over all chunks. `kernel(*inputs(first, lanes))` has `each` results for each of `lanes` chunks.
 
     The kernel's first argument is static.
     """
@@ -69,11 +69,11 @@ class Pass(NamedTuple):
     each: int = 1
 
 
-# Runs a pass over a number of chunks, and joins the results.
-Runner: TypeAlias = Callable[[Pass, int], Any]
+# Runs a sweep over a number of chunks, and joins the results.
+Runner: TypeAlias = Callable[[Sweep, int], Any]
 
 
-def _on_host(sweep: Pass, chunks: int) -> Any:
+def _on_host(sweep: Sweep, chunks: int) -> Any:
     """Blocks have a few fixed shapes, so other sizes and windows mostly compile nothing."""
     lanes = min(bucket(max(chunks, FEWEST_FITS)), sweep.most_lanes)
 
@@ -83,7 +83,7 @@ def _on_host(sweep: Pass, chunks: int) -> Any:
     return in_blocks(block, slices(chunks * sweep.each, lanes * sweep.each), [chunks * sweep.each])
 
 
-def _on_device(sweep: Pass, chunks: int) -> Any:
+def _on_device(sweep: Sweep, chunks: int) -> Any:
     if chunks <= sweep.most_lanes:
         return sweep.kernel(*sweep.inputs(0, chunks))
     lanes = min(bucket(even_part(chunks, sweep.most_lanes), 8), sweep.most_lanes)
@@ -121,13 +121,13 @@ def _middles(lead: int, totals: Sums, last_position: Array, steps: Array, length
     return jax.tree.map(lambda leaf: leaf[lead:], lanes_first(found))
 
 
-def _windows(options: tuple[Any, Model], own: Series, earlier: Rows, middle: Sums | None, window: Window) -> Any:
+def _windows(options: tuple[Any, Model], own: Panel, earlier: Rows, middle: Sums | None, window: Window) -> Any:
     finish, model = options
     start = windows.no_rows(own.position[:, 0], *own.packing, model.work) if middle is None else lanes_last(middle)
     return windows.each_window(finish, own.rows, earlier, own.position, start, own.extra, window, model)
 
 
-def _over_series(run: Runner, finish: Any, model: Model, window: Window, series: Series, most_lanes: int) -> Any:
+def _over_series(run: Runner, finish: Any, model: Model, window: Window, series: Panel, most_lanes: int) -> Any:
     """What `finish` makes of the window that ends at each row, as a pytree (*batch, n, ...)."""
     shape, series, length = series.shape, series.end_to_end(), windows.chunk_length(window.rows)
     total, whole_chunks = len(series.position), window.rows // length - 1
@@ -146,31 +146,31 @@ def _over_series(run: Runner, finish: Any, model: Model, window: Window, series:
         return (finish, model), own, earlier, _cut(middles, first, lanes) if whole_chunks else None, window
 
     if whole_chunks:
-        totals = run(Pass(_totals, for_totals, most_totals), chunks)
+        totals = run(Sweep(_totals, for_totals, most_totals), chunks)
         # A block reads the chunks before it too, so it is several times as long as those.
-        middles = run(Pass(_middles, for_middles, max(most_totals, 4 * bucket(whole_chunks))), chunks)
-    results = run(Pass(_windows, for_windows, most_lanes, length), chunks)
+        middles = run(Sweep(_middles, for_middles, max(most_totals, 4 * bucket(whole_chunks))), chunks)
+    results = run(Sweep(_windows, for_windows, most_lanes, length), chunks)
     return jax.tree.map(lambda leaf: leaf[:total].reshape(*shape, *leaf.shape[1:]), results)
 
 
-def _finish_all(run: Runner, plan: Plan, options: Options, series: Series) -> Any:
+def _finish_all(run: Runner, plan: Plan, options: Options, series: Panel) -> Any:
     finish, model, window = options
-    # Short of a power of two, at which the rows of a block would compete for the same lines of the cache.
+    # 15/16 keeps the stride off a power of two, at which all rows of a block would map to the same cache lines.
     most_lanes = max(1, bucket(plan.block // (2 * LONGEST_CHUNK * series.packing.size)) * 15 // 16)
     return _over_series(run, finish, plan.settle(model), window, series, most_lanes)
 
 
-def each_window(options: Options, series: Series) -> Any:
+def each_window(options: Options, series: Panel) -> Any:
     """The finished windows (*batch, n, ...), in NumPy for NumPy data."""
     return _sealed_windows(options, series) if is_jax(series) else _finish_all(_on_host, host_plan(), options, series)
 
 
-def _finish_on_device(plan: Plan, options: Options, series: Series) -> Any:
+def _finish_on_device(plan: Plan, options: Options, series: Panel) -> Any:
     return _finish_all(_on_device, plan, options, series)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _sealed_windows(options: Options, series: Series) -> Any:
+def _sealed_windows(options: Options, series: Panel) -> Any:
     return sealed(_finish_on_device, options, series, batch=series.position.ndim - 1, caller=_sealed_windows)
 
 
@@ -183,28 +183,28 @@ def _jvp(options: Options, primals: Any, tangents: Any) -> tuple[Any, Any]:
     return result, with_tangents(result, _solution_tangents(options, series, moving(moved.rows), d_ridge, result))
 
 
-def _open_windows(options: Options, series: Series) -> Any:
+def _open_windows(options: Options, series: Panel) -> Any:
     """The windows of one member, summed again in the result's type by operations that JAX can differentiate."""
     (finish, model, window), (rows, position, extra) = options, series
-    # Loop carries are made in the image of the positions, so in a `shard_map` those must vary as the rows do.
+    # In a `shard_map`, loop carries take their varying axes from the positions. Adding zeros gives those the rows'.
     position = position + sum(jnp.zeros_like(leaf, position.dtype, shape=()) for leaf in jax.tree.leaves(rows))
-    clean = Series(harmless(rows, model.drop), position, extra)
+    clean = Panel(harmless(rows, model.drop), position, extra)
     return _over_series(_on_device, finish, model._replace(work=model.result), window, clean, len(position))
 
 
 @lenient
-def _open_tangents(options: Options, series: Series, moved: dict[int, Array]) -> Any:
-    def member(series: Series, moved: dict[int, Array]) -> Any:
+def _open_tangents(options: Options, series: Panel, moved: dict[int, Array]) -> Any:
+    def member(series: Panel, moved: dict[int, Array]) -> Any:
         return jvp_of(functools.partial(_open_windows, options), series, moved)[1]
 
     return map_batch(member, series.position.ndim - 1, series, moved)
 
 
 @lenient
-def _solution_tangents(options: Options, series: Series, *others: Any) -> dict[str, Array]:
-    def member(series: Series, moved: dict[int, Array], d_ridge: Array | None, solution: Solution) -> dict[str, Array]:
+def _solution_tangents(options: Options, series: Panel, *others: Any) -> dict[str, Array]:
+    def member(series: Panel, moved: dict[int, Array], d_ridge: Array | None, solution: Solution) -> dict[str, Array]:
         def parts(rows: Rows) -> Sums:
-            found = _open_windows((windows.window_part, *options[1:]), Series(rows, series.position, None))
+            found = _open_windows((windows.window_part, *options[1:]), Panel(rows, series.position, None))
             return found._replace(count=None)
 
         rule = functools.partial(tangents_from_sums, intercept=options[1].intercept)

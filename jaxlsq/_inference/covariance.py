@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
+from jaxlsq._input.annotations import ArrayLike
 from jaxlsq._input.arrays import as_labels, is_jax
 from jaxlsq._input.labels import pandas_axes
 from jaxlsq._input.types import Array
@@ -30,7 +31,7 @@ class Cluster:
             may be of any type, and are kept as integer codes so that they pass through `jit` unharmed.
     """
 
-    ids: Any
+    ids: ArrayLike | str
     # The pandas labels of the ids, which must match those of the rows. They are no part of the pytree.
     axes: Sequence[Any] = dataclasses.field(default=(), init=False, repr=False)
 

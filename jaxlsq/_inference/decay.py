@@ -68,7 +68,8 @@ def _with_decay(
     total = less(overlap[..., 0, 0] * intercept)
     variance = known(solution.sse) / xp.where(df > 0, df, 1)
     meat = nan_unless((df > 0)[..., None, None], variance[..., None, None] * overlap)
-    # The SSE is close to a χ² of the effective rows. Older rows make up for those that the fit takes, if there are any.
+    # The SSE is close to a χ² with (Σd)² / Σd² degrees of freedom. The rank is not taken off that, since older rows
+    # replace what the fit uses up; it only caps them at the rows that are left.
     tests = xp.minimum(
         count * (count / xp.where(squares > 0, squares, 1)), (solution.nobs - solution.rank).astype(df.dtype)
     )

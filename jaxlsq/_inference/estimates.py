@@ -1,31 +1,27 @@
 """Standard errors, t tests and confidence intervals of the parameters."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from jaxlsq._inference.distributions import t_critical, t_tail
 from jaxlsq._inference.either import matmul, numpy_or_jit
+from jaxlsq._inference.fitted import Fitted
 from jaxlsq._inference.uncertainty import Uncertainty, uncertainty
 from jaxlsq._input.arrays import known, namespace, nan_unless
 from jaxlsq._input.types import Array
 
-if TYPE_CHECKING:
-    from jaxlsq._api.result import Fit
-
 
 @numpy_or_jit
-def stderr(fit: "Fit") -> Array:
+def stderr(fit: Fitted) -> Array:
     return _stderr(fit, uncertainty(fit))
 
 
-def _stderr(fit: "Fit", errors: Uncertainty) -> Array:
+def _stderr(fit: Fitted, errors: Uncertainty) -> Array:
     defined = errors.defined[..., None] & ~namespace(fit).isnan(fit.params)
     return nan_unless(defined, errors.standard_error(errors.parameters))
 
 
 @numpy_or_jit
-def cov(fit: "Fit") -> Array:
+def cov(fit: Fitted) -> Array:
     errors = uncertainty(fit)
     U = errors.parameters
     if errors.meat is None:
@@ -36,24 +32,24 @@ def cov(fit: "Fit") -> Array:
 
 
 @numpy_or_jit
-def tvalues(fit: "Fit") -> Array:
+def tvalues(fit: Fitted) -> Array:
     return t_statistic(fit.params, stderr(fit))
 
 
 @numpy_or_jit
-def pvalues(fit: "Fit") -> Array:
+def pvalues(fit: Fitted) -> Array:
     errors = uncertainty(fit)
     return two_sided(t_statistic(fit.params, _stderr(fit, errors)), errors.df[..., None])
 
 
 @numpy_or_jit
-def conf_int(fit: "Fit", tail: Array) -> Array:
+def conf_int(fit: Fitted, tail: Array) -> Array:
     errors = uncertainty(fit)
     return interval(fit.params, _reach(_stderr(fit, errors), errors.df, tail))
 
 
 @numpy_or_jit
-def report(fit: "Fit", tail: Array) -> tuple[Array, ...]:
+def report(fit: Fitted, tail: Array) -> tuple[Array, ...]:
     """`stderr`, `tvalues`, `pvalues` and the lower and upper limits, for the price of one."""
     errors = uncertainty(fit)
     error = _stderr(fit, errors)

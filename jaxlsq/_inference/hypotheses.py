@@ -1,7 +1,7 @@
 """Linear hypotheses: contrasts one at a time, and the joint Wald test."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,41 +10,40 @@ from jaxlsq._inference.distributions import f_tail
 from jaxlsq._inference.either import matmul, norm, numpy_or_jit
 from jaxlsq._inference.elimination import inverse_form, orthonormalise
 from jaxlsq._inference.estimates import t_statistic, two_sided
+from jaxlsq._inference.fitted import Fitted
 from jaxlsq._inference.span import in_span
 from jaxlsq._inference.uncertainty import Uncertainty, resolution, uncertainty
+from jaxlsq._input.annotations import ResultArray
 from jaxlsq._input.arrays import as_array, is_jax, is_traced, joined_words, known, namespace, nan_unless, result_type
 from jaxlsq._input.types import Array, Words
 from jaxlsq._input.words import minus
 from jaxlsq._solve.solution import Status
 
-if TYPE_CHECKING:
-    from jaxlsq._api.result import Fit
-
 
 class Contrast(NamedTuple):
     """c·params and its t test against zero. Each field has the batch shape, then one entry per row of a matrix c."""
 
-    estimate: Array
-    stderr: Array
-    tvalue: Array
-    pvalue: Array
+    estimate: ResultArray
+    stderr: ResultArray
+    tvalue: ResultArray
+    pvalue: ResultArray
 
 
 class FTest(NamedTuple):
     """A joint Wald test. Each field has the batch shape."""
 
-    statistic: Array
-    pvalue: Array
-    df_num: Array
-    df_denom: Array
+    statistic: ResultArray
+    pvalue: ResultArray
+    df_num: ResultArray
+    df_denom: ResultArray
 
 
-def contrast(fit: "Fit", c: Any) -> Contrast:
+def contrast(fit: Fitted, c: Any) -> Contrast:
     c = _coefficients(fit, c, "c")
     return _each_fit(_contrast, fit, c.reshape(-1, c.shape[-1]), single=c.ndim == 1)
 
 
-def f_test(fit: "Fit", R: Any, value: Any) -> FTest:
+def f_test(fit: Fitted, R: Any, value: Any) -> FTest:
     m, slopes = fit.params.shape[-1], R is None
     R = np.eye(m, dtype=np.float32)[int(fit._kind.intercept) :] if slopes else _coefficients(fit, R, "R").reshape(-1, m)
     value = _finite(value, "value")
@@ -55,16 +54,16 @@ def f_test(fit: "Fit", R: Any, value: Any) -> FTest:
     return _each_fit(_f_test, fit, R, value.reshape(-1), slopes=slopes)
 
 
-def _each_fit(function: Callable[..., Any], fit: "Fit", *hypothesis: Array, **options: bool) -> Any:
+def _each_fit(function: Callable[..., Any], fit: Fitted, *hypothesis: Array, **options: bool) -> Any:
     """Apply one hypothesis to all fits, on whichever devices they are."""
 
-    def test(fit: "Fit") -> Any:
+    def test(fit: Fitted) -> Any:
         return function(fit, *(_as_words(fit, part) for part in hypothesis), **options)
 
     return with_auto_axes(test, fit.sse.ndim, fit) if is_jax(fit) else test(fit)
 
 
-def _coefficients(fit: "Fit", values: Any, name: str) -> Array:
+def _coefficients(fit: Fitted, values: Any, name: str) -> Array:
     values, m = _finite(values, name), fit.params.shape[-1]
     if values.ndim not in (1, 2) or values.shape[-1] != m:
         order = ", the intercept first" if fit._kind.intercept else ""
@@ -81,7 +80,7 @@ def _finite(values: Any, name: str) -> Array:
     return values
 
 
-def _as_words(fit: "Fit", values: Array) -> Words:
+def _as_words(fit: Fitted, values: Array) -> Words:
     """In the fit's type, exactly: a contrast may hold a timestamp."""
     word = result_type([fit.sse], is_jax(fit, values))
     return tuple(part.astype(word) for part in joined_words((values,), word))
@@ -94,7 +93,7 @@ def _independent(R: np.ndarray) -> bool:
     return len(R) == 0 or bool(np.linalg.matrix_rank(R) == len(R))
 
 
-def _combine(fit: "Fit", errors: Uncertainty, C: Words, value: Words = ()) -> tuple[Array, Array, Array]:
+def _combine(fit: Fitted, errors: Uncertainty, C: Words, value: Words = ()) -> tuple[Array, Array, Array]:
     """C·params − value, C as whitened vectors, and C as it applies to the centred parameters (level, β)."""
     xp, solution = namespace(fit, C, value), fit._solution
     params, plain = known(solution.params), C[0]
@@ -119,7 +118,7 @@ def _combine(fit: "Fit", errors: Uncertainty, C: Words, value: Words = ()) -> tu
 
 
 @numpy_or_jit
-def _contrast(fit: "Fit", C: Words, *, single: bool) -> Contrast:
+def _contrast(fit: Fitted, C: Words, *, single: bool) -> Contrast:
     errors = uncertainty(fit)
     estimate, u, centred = _combine(fit, errors, C)
     estimable = in_span(errors, centred, u, resolution(fit)) & (fit.status <= Status.ILL_CONDITIONED.value)[..., None]
@@ -131,7 +130,7 @@ def _contrast(fit: "Fit", C: Words, *, single: bool) -> Contrast:
 
 
 @numpy_or_jit
-def _f_test(fit: "Fit", R: Words, value: Words, *, slopes: bool) -> FTest:
+def _f_test(fit: Fitted, R: Words, value: Words, *, slopes: bool) -> FTest:
     xp, errors, eps = namespace(fit, R, value), uncertainty(fit), resolution(fit)
     excess, u, centred = _combine(fit, errors, R, value)
     if slopes:  # of the model without its aliased columns

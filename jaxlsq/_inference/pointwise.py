@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +13,16 @@ from jaxlsq._engine.blocks import in_blocks, slices
 from jaxlsq._inference.distributions import t_critical
 from jaxlsq._inference.either import matmul, norm, numpy_or_jit, total
 from jaxlsq._inference.estimates import interval
+from jaxlsq._inference.fitted import Fitted
 from jaxlsq._inference.prediction import new_rows, predict, residuals, with_target_axis
 from jaxlsq._inference.span import in_span
 from jaxlsq._inference.uncertainty import Uncertainty, basis, outside, resolution, uncertainty
+from jaxlsq._input.annotations import ResultArray
 from jaxlsq._input.arrays import as_array, is_jax, joined_words, known, namespace, nan_unless
 from jaxlsq._input.labels import check_aligned
 from jaxlsq._input.types import Array, Words
 from jaxlsq._input.words import minus, narrow_codes
 from jaxlsq._solve.solution import Status
-
-if TYPE_CHECKING:
-    from jaxlsq._api.result import Fit
 
 # Elements of scratch per block of rows.
 BLOCK = 1 << 19
@@ -32,9 +31,9 @@ BLOCK = 1 << 19
 class Influence(NamedTuple):
     """Each in the layout of y, and NaN for a row that its fit did not use."""
 
-    leverage: Array  # h, the diagonal of the hat matrix
-    cooks_d: Array  # w·r²·h / (rank·σ²·(1 − h)²)
-    loo_residuals: Array  # r / (1 − h): y less the prediction of the fit without this row
+    leverage: ResultArray  # h, the diagonal of the hat matrix
+    cooks_d: ResultArray  # w·r²·h / (rank·σ²·(1 − h)²)
+    loo_residuals: ResultArray  # r / (1 − h): y less the prediction of the fit without this row
 
 
 def full_leverage(eps: float) -> float:
@@ -42,7 +41,7 @@ def full_leverage(eps: float) -> float:
     return 1 - eps ** (2 / 3)
 
 
-def predict_interval(fit: "Fit", X: Any, groups: Any, level: Any, kind: str, weights: Any, lag: int) -> Array:
+def predict_interval(fit: Fitted, X: Any, groups: Any, level: Any, kind: str, weights: Any, lag: int) -> Array:
     if kind not in ("confidence", "prediction"):
         raise ValueError(f"kind must be 'confidence', for the mean, or 'prediction', for a new y, not {kind!r}")
     if kind == "confidence" and weights is not None:
@@ -55,20 +54,20 @@ def predict_interval(fit: "Fit", X: Any, groups: Any, level: Any, kind: str, wei
     return interval(fitted, mean.astype(fitted.dtype))
 
 
-def determined(fit: "Fit", X: Any, groups: Any = None) -> Array:
+def determined(fit: Fitted, X: Any, groups: Any = None) -> Array:
     """In the layout of y: whether each row has a fit, and lies in the span of that fit's rows."""
     if fit._ridge is not None and fit._solution.factor is None:  # only a penalty of zero aliases, and gives no fit
         return ~namespace(fit).isnan(predict(fit, X, groups, 0))
     return _each_row(_Spanned(resolution(fit)), fit, _with_rank(fit), X, groups, 0)[0] == 1
 
 
-def leverage(fit: "Fit", X: Any, groups: Any, weights: Any) -> Array:
+def leverage(fit: Fitted, X: Any, groups: Any, weights: Any) -> Array:
     check_aligned(X, multi_target=fit._kind.multi_target, weights=weights)
     length, *_ = _each_row(_lengths, fit, _with_rank(fit), X, groups, 0)
     return _leverage(length, _row_weights(fit, weights, length))
 
 
-def influence(fit: "Fit", X: Any, y: Any, groups: Any, weights: Any, missing: str) -> Influence:
+def influence(fit: Fitted, X: Any, y: Any, groups: Any, weights: Any, missing: str) -> Influence:
     if missing not in ("propagate", "drop"):
         raise ValueError(f"missing must be 'propagate' or 'drop', not {missing!r}")
     check_aligned(X, y, multi_target=fit._kind.multi_target, weights=weights)
@@ -76,13 +75,13 @@ def influence(fit: "Fit", X: Any, y: Any, groups: Any, weights: Any, missing: st
     return influence_of(residuals(fit, X, y, groups, 0), fit, X, groups, weights)
 
 
-def influence_of(residuals: Array, fit: "Fit", X: Any, groups: Any, weights: Any) -> Influence:
+def influence_of(residuals: Array, fit: Fitted, X: Any, groups: Any, weights: Any) -> Influence:
     length, spread = _each_row(_lengths, fit, _with_rank(fit), X, groups, 0)
     weights = _row_weights(fit, weights, residuals)
     return _influence(residuals, length, spread, weights, limit=full_leverage(resolution(fit)))
 
 
-def _row_weights(fit: "Fit", weights: Any, like: Array) -> Array:
+def _row_weights(fit: Fitted, weights: Any, like: Array) -> Array:
     """Weights that broadcast to the layout of y."""
     if weights is None:
         return np.ones((), like.dtype)
@@ -96,7 +95,7 @@ def _row_weights(fit: "Fit", weights: Any, like: Array) -> Array:
 
 
 @numpy_or_jit
-def _with_critical(fit: "Fit", tail: Array) -> tuple[Uncertainty, Array]:
+def _with_critical(fit: Fitted, tail: Array) -> tuple[Uncertainty, Array]:
     errors = uncertainty(fit)
     return errors, t_critical(tail, errors.df)
 
@@ -133,7 +132,7 @@ def _with_noise(mean: Array, noise: Array, weights: Array) -> Array:
 
 
 @numpy_or_jit
-def _with_rank(fit: "Fit") -> tuple[Uncertainty, Array]:
+def _with_rank(fit: Fitted) -> tuple[Uncertainty, Array]:
     """With √rank·σ, the unit of Cook's distance, or zero if there is none."""
     if fit._solution.factor is None:
         raise ValueError("this ridge fit keeps no factor, so it has no leverage; for leave-one-out errors use ridge_cv")
@@ -164,7 +163,7 @@ def _influence(residuals: Array, length: Array, spread: Array, weights: Array, *
     return Influence(h, nan_unless(spare & (spread > 0), cooks), nan_unless(spare, loo))
 
 
-def _each_row(function: Callable[..., Any], fit: "Fit", state: Any, X: Any, groups: Any, lag: int) -> list[Array]:
+def _each_row(function: Callable[..., Any], fit: Fitted, state: Any, X: Any, groups: Any, lag: int) -> list[Array]:
     """Map `function(errors, other, Z, q) -> arrays (..., j or 1)` over the rows, into the layout of y.
 
     Z (..., j, p) are some rows about the centre, and q (..., j, m) the same in the whitened basis.

@@ -1,12 +1,14 @@
 """Applying fits to rows."""
 
 import numbers
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxlsq._inference.either import matmul, numpy_or_jit
+from jaxlsq._inference.fitted import Fitted
+from jaxlsq._inference.kind import Kind
 from jaxlsq._input.arrays import (
     Pieces,
     as_pieces,
@@ -26,19 +28,16 @@ from jaxlsq._input.words import minus
 from jaxlsq._layouts.panel import rows_before
 from jaxlsq._solve.solution import Solution, Status
 
-if TYPE_CHECKING:
-    from jaxlsq._api.result import Fit, Kind
 
-
-def predict(fit: "Fit", X: Any, groups: Any, lag: int) -> Array:
+def predict(fit: Fitted, X: Any, groups: Any, lag: int) -> Array:
     return _apply(fit, X, None, groups, lag)
 
 
-def residuals(fit: "Fit", X: Any, y: Any, groups: Any, lag: int) -> Array:
+def residuals(fit: Fitted, X: Any, y: Any, groups: Any, lag: int) -> Array:
     return _apply(fit, X, y, groups, lag)
 
 
-def new_rows(fit: "Fit", X: Any, y: Any, groups: Any, lag: int = 0) -> tuple[Words, Words | None, Array | None]:
+def new_rows(fit: Fitted, X: Any, y: Any, groups: Any, lag: int = 0) -> tuple[Words, Words | None, Array | None]:
     """Check rows against a fit. Returns X (..., n, p), y (..., n, k) and the group or window of each row."""
     check_aligned(X, y, multi_target=fit._kind.multi_target, groups=groups)
     agreed_names(fit._kind.names, names_of(X, y, fit._kind.multi_target))
@@ -76,7 +75,7 @@ def new_rows(fit: "Fit", X: Any, y: Any, groups: Any, lag: int = 0) -> tuple[Wor
     return joined_words(X, word), joined_words(pieces, word) if pieces else None, codes
 
 
-def _check_lag(lag: Any, kind: "Kind") -> None:
+def _check_lag(lag: Any, kind: Kind) -> None:
     if isinstance(lag, bool) or not isinstance(lag, numbers.Integral):
         raise TypeError(f"lag must be a whole number of rows, static under jit, not {lag!r}")
     if lag < 0:
@@ -85,13 +84,13 @@ def _check_lag(lag: Any, kind: "Kind") -> None:
         raise ValueError(f"lag is {lag}, but this fit has no windows; lag applies to the result of fit_rolling")
 
 
-def with_target_axis(fit: "Fit", fields: Any) -> Any:
+def with_target_axis(fit: Fitted, fields: Any) -> Any:
     """Arrays that start with the fit's batch shape as (..., k or 1, ...), whether or not the fit has targets."""
     index = (*[slice(None)] * fit.sse.ndim, None)
     return fields if fit._kind.multi_target else jax.tree.map(lambda leaf: leaf[index], fields)
 
 
-def _apply(fit: "Fit", X: Any, y: Any, groups: Any, lag: int) -> Array:
+def _apply(fit: Fitted, X: Any, y: Any, groups: Any, lag: int) -> Array:
     rows = new_rows(fit, X, y, groups, lag)
     solution = with_target_axis(fit, fit._solution._replace(factor=None))
     result = _evaluate(solution, *rows, intercept=fit._kind.intercept)

@@ -34,7 +34,7 @@ FUSED_PARAMETERS = 7
 class Meat(NamedTuple):
     """Sums over tiles or fits."""
 
-    products: Array  # (fits, k, m, m)
+    matrix: Array  # (fits, k, m, m)
     flaws: Array  # (fits, k): rows that leave the covariance undefined
     clusters: Array | None = None  # (fits, 1)
     periods: Array | None = None  # (fits, 1)
@@ -85,7 +85,7 @@ def _state(solution: Solution, *, intercept: bool) -> State:
 @numpy_or_jit
 def _scale(meat: Meat, nobs: Array, rank: Array, *, corrected: bool) -> Sandwich:
     """Apply the small-sample factor."""
-    xp, dtype = namespace(meat, nobs), meat.products.dtype
+    xp, dtype = namespace(meat, nobs), meat.matrix.dtype
     n, df = nobs.astype(dtype), (nobs - rank).astype(dtype)
     factor = n / xp.maximum(df, 1) if corrected else xp.ones_like(df)
     if meat.clusters is not None:
@@ -95,7 +95,7 @@ def _scale(meat: Meat, nobs: Array, rank: Array, *, corrected: bool) -> Sandwich
     if meat.periods is not None:
         df = xp.minimum(df, xp.maximum(meat.periods.astype(dtype) - 1, 0))
     defined = (df > 0) & (meat.flaws == 0)
-    return Sandwich(nan_unless(defined[..., None, None], meat.products * factor[..., None, None]), df)
+    return Sandwich(nan_unless(defined[..., None, None], meat.matrix * factor[..., None, None]), df)
 
 
 def _centred(tile: Rows, state: State, model: Model) -> tuple[Array, Array, Array]:
@@ -118,7 +118,7 @@ def _scores(q: Array, weighted_residuals: Array) -> Array:
     return weighted_residuals[..., None] * q[:, :, None]
 
 
-def _products(left: Array, right: Array) -> Array:
+def _outer_sums(left: Array, right: Array) -> Array:
     return einsum("tnki,tnkj->tkij", left, right)
 
 
@@ -135,7 +135,7 @@ class _Independent:
         inflation, flawed = self._inflation(w * (q * q).sum(-1), model)
         scores = _scores(q, w[..., None] * r)
         flaws = jnp.broadcast_to(flawed.sum(1, keepdims=True), (len(r), r.shape[-1]))
-        return Meat(_products(scores * inflation[..., None, None], scores), flaws)
+        return Meat(_outer_sums(scores * inflation[..., None, None], scores), flaws)
 
     def _fused(self, tile: Rows, state: State, model: Model) -> Meat:
         (Z, Y, w), T, coef = _centred(tile, state, model), state.design[1], state.targets[2]
@@ -147,8 +147,8 @@ class _Independent:
         terms = {(i, j): inflation * scores[i] * scores[j] for i in range(m) for j in range(i, m)}
         flaws, *totals = fused_sums([flawed, *terms.values()])
         sums = dict(zip(terms, totals))
-        products = jnp.stack([sums[min(i, j), max(i, j)] for i in range(m) for j in range(m)], -1)
-        return Meat(products.reshape(-1, 1, m, m), flaws[:, None])
+        matrix = jnp.stack([sums[min(i, j), max(i, j)] for i in range(m) for j in range(m)], -1)
+        return Meat(matrix.reshape(-1, 1, m, m), flaws[:, None])
 
     def _inflation(self, leverage: Array, model: Model) -> tuple[Array, Array]:
         """And 1 for a row that is fitted by itself alone, whose residual says nothing about its variance."""
@@ -175,7 +175,7 @@ def _clustered(layout: Open, state: State, model: Model) -> Meat:
     home = jnp.zeros_like(slot).at[order].set(lax.cummax(jnp.where(starts, slot, 0)), unique_indices=True)
     totals = jax.ops.segment_sum(scores.reshape(len(slot), -1), home, len(slot)).reshape(scores.shape)
     occupied = jax.ops.segment_sum(used.astype(jnp.int32), home, len(slot)) > 0
-    return layout.reduce(Meat(_products(totals, totals), _count(unlabelled, scores), _count(occupied, scores)))
+    return layout.reduce(Meat(_outer_sums(totals, totals), _count(unlabelled, scores), _count(occupied, scores)))
 
 
 def _count(flags: Array, scores: Array) -> Array:
@@ -196,7 +196,7 @@ class _Serial:
         totals = jnp.zeros_like(flat).at[place].add(flat, mode="drop")
         owner = jnp.zeros_like(owner).at[place].set(owner, mode="drop")
         past = (_bartlett(totals, owner, self.lags + 1) - totals / 2).at[place].get(mode="fill", fill_value=0)
-        half = _products(scores, past.reshape(scores.shape))
+        half = _outer_sums(scores, past.reshape(scores.shape))
         count = None if periods is None else _count(opens, scores)
         return layout.reduce(Meat(half + half.mT, jnp.zeros_like(half[..., 0, 0]), periods=count))
 

@@ -4,17 +4,15 @@ A linear function of the parameters is a vector u in that basis. Its variance is
 covariance. No covariance of the raw parameters is ever formed on the way, as offsets would cancel in it.
 """
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlsq._inference.either import matmul, norm, rescaled, root, total
+from jaxlsq._inference.fitted import Fitted
 from jaxlsq._input.arrays import as_array, is_traced, known, namespace, nan_unless
 from jaxlsq._input.types import Array
 from jaxlsq._solve.solution import Status
-
-if TYPE_CHECKING:
-    from jaxlsq._api.result import Fit
 
 # What a residual or a short sum may be off by, in epsilons of its terms.
 ROUNDING = 8
@@ -63,7 +61,7 @@ class Uncertainty(NamedTuple):
         return namespace(slopes).concatenate([level - matmul(self.centre[..., None, :], slopes), slopes], -2)
 
 
-def uncertainty(fit: "Fit") -> Uncertainty:
+def uncertainty(fit: Fitted) -> Uncertainty:
     """For a fit without a penalty."""
     if fit._ridge is not None:
         raise ValueError(
@@ -73,7 +71,7 @@ def uncertainty(fit: "Fit") -> Uncertainty:
     return basis(fit)
 
 
-def basis(fit: "Fit") -> Uncertainty:
+def basis(fit: Fitted) -> Uncertainty:
     """For any fit that has a factor."""
     solution, xp = fit._solution, namespace(fit)
     solved = solution.status <= Status.ILL_CONDITIONED.value
@@ -91,7 +89,7 @@ def basis(fit: "Fit") -> Uncertainty:
     return Uncertainty(known(solution.centre), T, sigma, meat, xp.maximum(df, 1), defined, noise, dependencies)
 
 
-def _residual_noise(fit: "Fit", T: Array, sigma: Array) -> Array:
+def _residual_noise(fit: Fitted, T: Array, sigma: Array) -> Array:
     """The norm of the error that rounding the slopes and the level leaves in the residuals; zero for an exact fit."""
     xp, solution, length = namespace(fit), fit._solution, T.diagonal(0, -2, -1)
     theta = known(solution.params)
@@ -102,7 +100,7 @@ def _residual_noise(fit: "Fit", T: Array, sigma: Array) -> Array:
     return xp.where(ROUNDING * noise < sigma, noise, 0)
 
 
-def resolution(fit: "Fit") -> float:
+def resolution(fit: Fitted) -> float:
     """The epsilon of the fit's numbers: that of its result or of its working precision, whichever is coarser."""
     return float(max(np.finfo(fit.sse.dtype).eps, np.finfo(fit.compute_dtype).eps))
 

@@ -30,7 +30,7 @@ def as_array(values: Any, name: str) -> Array:
 def as_pieces(values: Any, name: str) -> tuple[Pieces, tuple[int, ...]]:
     """The pieces, and the shape that they stand for."""
     if column_names(values):
-        from jaxlsq._tables.numeric import frame_as_arrays  # plain arrays need no narwhals
+        from jaxlsq._input.numeric import frame_as_arrays  # plain arrays need no narwhals
 
         values = frame_as_arrays(values)
     if isinstance(values, Columns):
@@ -50,7 +50,7 @@ def as_labels(values: Any) -> np.ndarray:
 def _as_numpy(values: Any) -> np.ndarray:
     """`np.asarray`, but for its habits of dropping masks and of rounding integers beside a float or a null."""
     if library_of(values):
-        from jaxlsq._tables.numeric import series_as_array
+        from jaxlsq._input.numeric import series_as_array
 
         return series_as_array(values)
     if _holds_masks(values):

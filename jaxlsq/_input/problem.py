@@ -99,7 +99,7 @@ def prepare(
     """Check the arguments of any entry point that takes rows. The result is JAX's if they are, or `also` is."""
     if not isinstance(missing, str) or missing not in ("propagate", "drop"):
         raise ValueError(f"missing must be 'propagate' or 'drop', not {missing!r}")
-    _check_flag(intercept, "intercept")
+    check_flag(intercept, "intercept")
     given = X, y
     X, y, multi_target = _design_and_targets(X, y, multi_target)
     check_aligned(*given, multi_target=multi_target, weights=weights, groups=groups, clusters=cluster_axes, ridge=ridge)
@@ -119,7 +119,7 @@ def prepare(
         codes = as_codes(groups, n)
         num_groups = _count_groups(codes, num_groups)
     jax_result = is_jax(X, y, weights, ridge, codes, also)
-    ridge = _ridge(ridge, batch, num_groups, k if multi_target else None)
+    ridge = as_ridge(ridge, batch, num_groups, k if multi_target else None)
     if p > MAX_COLUMNS and not (ridge is not None and codes is None and n <= MAX_COLUMNS):
         raise ValueError(
             f"X has {p:,} columns, above the limit of {MAX_COLUMNS:,}. If its rows are the columns, pass X.T; "
@@ -143,7 +143,7 @@ def prepare(
     return Problem(X, y, weights, ridge, codes, batch, model, multi_target, jax_result, names_of(*given, multi_target))
 
 
-def _check_flag(value: Any, name: str) -> None:
+def check_flag(value: Any, name: str) -> None:
     if not isinstance(value, bool | np.bool_):
         advice = "; under jit, close over it or mark it static" if is_traced(value) else ""
         raise TypeError(f"{name} must be True or False, not {value!r}{advice}")
@@ -171,7 +171,7 @@ def _design_and_targets(X: Any, y: Any, multi_target: bool | None) -> tuple[Piec
             "give an array that all fits share leading axes of size 1, as in X[None]"
         )
     if multi_target is not None:
-        _check_flag(multi_target, "multi_target")
+        check_flag(multi_target, "multi_target")
         if multi_target != has_targets:
             remedy = (
                 "add an axis of targets: y[..., None]" if multi_target else "for one column per fit use X[..., None]"
@@ -268,7 +268,8 @@ def _count_groups(codes: Array, num_groups: Any) -> int:
     return implied
 
 
-def _ridge(ridge: Any, batch: tuple[int, ...], groups: int | None, targets: int | None) -> Array | None:
+def as_ridge(ridge: Any, batch: tuple[int, ...], groups: int | None, targets: int | None) -> Array | None:
+    """The penalty (*batch, groups or 1, k or 1), or None if it is known to be zero."""
     if type(ridge) is float and ridge == 0:
         return None
     ridge = as_array(ridge, "ridge")

@@ -12,6 +12,7 @@ import sys
 from typing import Any, Self
 
 import jaxlsq
+from jaxlsq._api.stored import Stored
 from jaxlsq._stored.pickles import TUPLES, restore
 
 
@@ -57,6 +58,7 @@ def supply_old_names() -> None:
     Where today's code has a class at an old path, that class receives the old data in place of the stand-in. If it
     cannot, as with a named tuple whose fields were reordered, give the class's module another name.
     """
+    Stored.__setstate__ = _set_state  # type: ignore[attr-defined]
     for path in OLD_NAMES:
         for name in (path.rpartition(".")[0], path):
             if name not in sys.modules and importlib.util.find_spec(name) is None:
@@ -72,9 +74,10 @@ def _old_name(path: str, name: str) -> Any:
     return OLD_NAMES[path][name] or getattr(jaxlsq, name)
 
 
-def from_attributes(state: dict[str, Any]) -> Any:
-    """The `Fit` or `Regression` that had these attributes in format 1."""
-    return restore(2, "Fit", _fit(state)) if "_solution" in state else restore(2, "Regression", _regression(state))
+def _set_state(result: Stored, state: dict[str, Any]) -> None:
+    """Make `result` the `Fit` or `Regression` that had these attributes in format 1."""
+    found = restore(2, "Fit", _fit(state)) if "_solution" in state else restore(2, "Regression", _regression(state))
+    vars(result).update(vars(found))
 
 
 def _fit(state: dict[str, Any]) -> dict[str, Any]:

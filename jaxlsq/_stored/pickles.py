@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from jaxlsq._api.stored import Stored
 from jaxlsq._inference.covariance import HAC, Cluster
 from jaxlsq._inference.hypotheses import Contrast, FTest
 from jaxlsq._inference.pointwise import Influence
@@ -61,5 +62,6 @@ def reduce(value: Any) -> tuple[Any, ...]:
     return restore, (FORMAT, name, _codec(name).store(value))
 
 
+Stored.__reduce__ = reduce  # type: ignore[method-assign,assignment]
 for _small in (Cluster, HAC, Status, *TUPLES):
     copyreg.pickle(_small, reduce)

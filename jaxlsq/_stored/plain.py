@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlsq._api.moments import Form, Moments, placed
+from jaxlsq._api.moments import Moments, Signature
 from jaxlsq._api.result import Fit
 from jaxlsq._engine.moment_rules import Encoded, from_bits, to_bits
 from jaxlsq._inference.covariance import Sandwich
@@ -21,7 +21,14 @@ from jaxlsq._solve.solution import Solution
 
 FORMAT = 2
 # The fields that are records themselves.
-RECORDS = {"solution": Solution, "sandwich": Sandwich, "kind": Kind, "names": Names, "form": Form, "state": Encoded}
+RECORDS = {
+    "solution": Solution,
+    "sandwich": Sandwich,
+    "kind": Kind,
+    "names": Names,
+    "form": Signature,
+    "state": Encoded,
+}
 
 
 def check_format(number: int, what: str) -> None:
@@ -82,4 +89,4 @@ def restore_moments(plain: dict[str, Any]) -> Moments:
     if "fields" in plain:
         return from_fields(Moments, plain["fields"])
     state = from_bits(plain["bits"], np.dtype(plain["dtype"]))
-    return Moments(placed(state, plain["jax"]), from_fields(Form, plain["form"]))
+    return Moments(jax.device_put(state) if plain["jax"] else state, from_fields(Signature, plain["form"]))

@@ -10,7 +10,7 @@ from jaxlsq._stored.plain import from_fields
 from jaxlsq._tables.design import Variables
 from jaxlsq._tables.frames import Frame, Name, Series, column
 from jaxlsq._tables.result import Regression
-from jaxlsq._tables.sample import Sample
+from jaxlsq._tables.table_rows import TableRows
 
 
 def store_regression(result: Regression) -> dict[str, Any]:
@@ -20,7 +20,7 @@ def store_regression(result: Regression) -> dict[str, Any]:
         "variables": variables.as_plain() if hasattr(variables, "as_plain") else dataclasses.asdict(variables),
         "keys": [(key.name, _alone(key)) for key in result._keys],
         "library": str(result._backend),
-        "rows": _store_sample(rows, variables) if isinstance(rows, Sample) else rows,
+        "rows": _store_rows(rows, variables) if isinstance(rows, TableRows) else rows,
         "window": result._window,
     }
 
@@ -28,7 +28,7 @@ def store_regression(result: Regression) -> dict[str, Any]:
 def restore_regression(plain: dict[str, Any]) -> Regression:
     keys = [nw.from_native(native, series_only=True).alias(name) for name, native in plain["keys"]]
     if isinstance(rows := plain["rows"], dict):
-        rows = from_fields(Sample, rows | {"frame": nw.from_native(rows["frame"], eager_only=True), "keys": keys})
+        rows = from_fields(TableRows, rows | {"frame": nw.from_native(rows["frame"], eager_only=True), "keys": keys})
     library = nw.Implementation.from_backend(plain["library"])
     return Regression(plain["fit"], _restore_variables(plain["variables"]), keys, library, rows, plain["window"])
 
@@ -41,7 +41,7 @@ def _restore_variables(plain: dict[str, Any]) -> Variables:
     return FormulaVariables.from_plain(plain)
 
 
-def _store_sample(rows: Sample, variables: Variables) -> dict[str, Any]:
+def _store_rows(rows: TableRows, variables: Variables) -> dict[str, Any]:
     named = {*variables.columns, *(key.name for key in rows.keys)}
     named |= {rows.weights, rows.order_by, rows.clusters} - {None}
     fields = {name: value for name, value in rows._asdict().items() if name != "keys"}

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlsq._input.arrays import Columns
+from jaxlsq._input.numeric import as_numbers, has_missing, is_missing
 from jaxlsq._kernels.workers import in_parallel
 from jaxlsq._tables.frames import Frame, Name, column
-from jaxlsq._tables.numeric import as_numbers, has_missing, is_missing
 
 INTERCEPT = "Intercept"
 
@@ -65,7 +65,7 @@ class Variables:
         return [self.numbers(frame, name) for name in self.responses]
 
 
-class Design(NamedTuple):
+class Observations(NamedTuple):
     """The rows of one frame."""
 
     X: Predictors
@@ -82,21 +82,21 @@ class Design(NamedTuple):
             "X": self.X.matrix(rows),
             "y": Columns(y) if self.multi_target else y[0],
             "weights": None if self.weights is None else self.weights[rows],
-            # A fit that may drop rows is slower, by more than it takes to find that none is missing.
+            # Scanning the columns for a missing value takes less time than "drop" would add to the fit.
             "missing": "drop" if any(in_parallel(has_missing, [*y, *self.X.columns])) else "propagate",
         }
 
-    def without(self, rows: np.ndarray | None) -> "Design":
+    def without(self, rows: np.ndarray | None) -> "Observations":
         return self if rows is None else self._replace(X=self.X._replace(void=self.X.void | rows))
 
 
-def read_design(
+def read_observations(
     frame: Frame, variables: Variables, weights: "Name | None", excluded: np.ndarray | None = None
-) -> Design:
+) -> Observations:
     w = None if weights is None else as_numbers(column(frame, weights))
     if w is not None and has_missing(w):
         # To the solver a NaN weight is invalid, and a row of weight zero is absent.
         w = np.where(is_missing(w), w.dtype.type(0), np.ma.getdata(w))
     variables.learn(frame, w, excluded)
     y = variables.targets(frame)
-    return Design(variables.predictors(frame), y, w, variables.multi_target)
+    return Observations(variables.predictors(frame), y, w, variables.multi_target)

@@ -10,10 +10,10 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from jaxlsq._input.numeric import as_numbers
 from jaxlsq._input.types import FLOAT64
 from jaxlsq._kernels.workers import in_parallel
 from jaxlsq._tables.frames import Frame, Name, Series, column
-from jaxlsq._tables.numeric import as_numbers
 
 # A block of 8-byte words that stays in the cache. Its sides are odd, so flipping every sign does not cancel in a sum.
 BLOCK = (127, 511)

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlsq._input.numeric import as_floats
 from jaxlsq._tables.expressions import CONSTANTS, CONTRASTS, FUNCTIONS, OPERATORS, STATEFUL, calls, column_name
 from jaxlsq._tables.frames import Frame, column
 from jaxlsq._tables.keys import comparable
-from jaxlsq._tables.numeric import as_floats
 from jaxlsq._tables.transforms import Transform
 
 # These have an answer for a missing value.
@@ -68,7 +68,8 @@ class Evaluation:
         if not isinstance(value, dict) and value.dtype.kind in "OU":
             return Categories(value)
         value = _floats(value)
-        # An infinity makes its fit invalid, and must not pass for a gap. Nor must what an outline got from stand-ins.
+        # A NaN gets its row dropped, whereas an infinity must make its fit invalid. Nor may a row be dropped for a NaN
+        # that came only from an outline's stand-in values.
         if (invalid := missing_in(value) & ~self._from_gap & (self._from_infinity | self._outline)).any():
             for columns in value.values() if isinstance(value, dict) else [value]:
                 columns[invalid] = np.inf

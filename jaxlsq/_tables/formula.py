@@ -18,14 +18,14 @@ try:
 except ImportError as error:
     raise ImportError("formulas need formulaic: pip install 'jaxlsq[formula]', or name the columns in x=") from error
 
+from jaxlsq._input.numeric import as_floats, is_missing, python_values
 from jaxlsq._tables import expressions, terms
 from jaxlsq._tables.design import Predictors, Variables
 from jaxlsq._tables.evaluation import Categories, Evaluation, missing_in
 from jaxlsq._tables.frames import Frame, Name, Series, column, select
 from jaxlsq._tables.keys import Instant, KeyIndex, code_keys, comparable, distinct_keys
-from jaxlsq._tables.numeric import as_floats, is_missing, python_values
-from jaxlsq._tables.sample import absent_rows
-from jaxlsq._tables.terms import Factor, factors_of, term_text
+from jaxlsq._tables.table_rows import absent_rows
+from jaxlsq._tables.terms import TermFactor, factors_of, term_text
 from jaxlsq._tables.transforms import Transform, check_size
 
 # Factors with levels in one term. formulaic's time to code them grows fourfold with each.
@@ -62,7 +62,7 @@ class FormulaVariables(Variables):
         self = cls.__new__(cls)
         Variables.__init__(self, **{field.name: plain[field.name] for field in dataclasses.fields(cls)})
         self._left, self._right = (
-            [tuple(Factor(*factor) for factor in term) for term in plain[side]] for side in ("left", "right")
+            [tuple(TermFactor(*factor) for factor in term) for term in plain[side]] for side in ("left", "right")
         )
         self._whole_table, self._state, self._learnt = plain["whole_table"], plain["state"], True
         self._levels = {
@@ -96,7 +96,7 @@ class FormulaVariables(Variables):
                     self._learn_levels(factor.label, value)
         self._learnt = True
 
-    def _incomplete(self, frame: Frame, categorical: list[Factor]) -> np.ndarray:
+    def _incomplete(self, frame: Frame, categorical: list[TermFactor]) -> np.ndarray:
         """The rows that lack a predictor, or every response. Raises early for a design that would be too large."""
         found, widths = np.ones(len(frame), bool), {}
         for term in self._left:
@@ -135,7 +135,7 @@ class FormulaVariables(Variables):
     def targets(self, frame: Frame) -> list[np.ndarray]:
         return [self._target(term[0], frame) for term in self._left]
 
-    def _target(self, factor: Factor, frame: Frame, outline: bool = False) -> np.ndarray:
+    def _target(self, factor: TermFactor, frame: Frame, outline: bool = False) -> np.ndarray:
         if (name := _column_name(factor)) is not None:
             return self.numbers(frame, name)
         values = self._evaluate(factor, frame, outline)
@@ -170,7 +170,7 @@ class FormulaVariables(Variables):
         self.terms = list(columns)
         return Predictors(list(columns.values()), void)
 
-    def _evaluate(self, factor: Factor, frame: Frame, outline: bool = False) -> Any:
+    def _evaluate(self, factor: TermFactor, frame: Frame, outline: bool = False) -> Any:
         """The value of a factor that is not a bare column of numbers."""
         if (name := _column_name(factor)) is not None:
             return Categories(column(frame, name))
@@ -198,7 +198,7 @@ class FormulaVariables(Variables):
         """The columns of every term but the intercept."""
         self._check_size({label: _width(v) for label, v in values.items() if label not in self._levels}, len(void))
 
-        def for_formulaic(factor: Factor) -> Any:
+        def for_formulaic(factor: TermFactor) -> Any:
             if factor.method == "literal":  # in parentheses, to tell it from a column named 1
                 return formulaic_types.Factor(f"({factor.label})", eval_method="literal")
             return formulaic_types.Factor(factor.label, eval_method="lookup")
@@ -256,7 +256,7 @@ def _factor_structure(
     return coded, blocks
 
 
-def _column_name(factor: Factor) -> str | None:
+def _column_name(factor: TermFactor) -> str | None:
     return factor.label if factor.method == "lookup" else expressions.column_name(factor.tree)
 
 

@@ -10,10 +10,13 @@ from typing import Any, TypeAlias
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from jaxlsq._input.encodings import Series, decoded, nan_as_null
 from jaxlsq._input.labels import library_of
-from jaxlsq._tables.encodings import Series, decoded, nan_as_null
 
 Frame: TypeAlias = "nw.DataFrame[Any]"
+# A pandas, Polars or PyArrow frame or series, in the library that the data came in.
+NativeFrame: TypeAlias = Any
+NativeSeries: TypeAlias = Any
 # A column's name: a string, or in pandas anything hashable.
 Name: TypeAlias = Any
 # A frame's `implementation`. narwhals types that more widely than the `backend` that its constructors take.

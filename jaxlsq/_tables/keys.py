@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from jaxlsq._input.encodings import is_arrow_float16, nan_as_null, unwrapped, without_categories
+from jaxlsq._input.numeric import as_numbers, from_objects, python_values
 from jaxlsq._kernels.workers import in_parallel
-from jaxlsq._tables.encodings import is_arrow_float16, nan_as_null, unwrapped, without_categories
 from jaxlsq._tables.frames import Name, Series, new_series, take
-from jaxlsq._tables.numeric import as_numbers, from_objects, python_values
 
-# So many rows tell whether equal keys lie together.
+# The rows that are looked at to guess whether equal keys lie together.
 PROBE_ROWS = 1024
 # Coding only the first row of each run of equal keys pays from about this length of run.
 MIN_RUN = 4
@@ -59,7 +59,7 @@ def _code_column(series: Series) -> Coded:
 
 
 def _run_starts(series: Series) -> np.ndarray:
-    # NumPy compares integers in place, and has no bits to unpack afterwards.
+    # Integers are compared in NumPy: the frame libraries give packed bits, which would have to be unpacked.
     keys: Any = as_numbers(series) if series.dtype in (nw.Int32, nw.Int64) and not series.null_count() else series
 
     def starts(first: int) -> np.ndarray:
@@ -109,7 +109,7 @@ def _identify(series: Series) -> np.ndarray:
         values = as_numbers(series)
         low, high = values.min(), values.max()
         if int(high) - int(low) < len(values):
-            return np.subtract(values, low, dtype=np.int32, casting="unsafe")  # wraps around, to the right value
+            return np.subtract(values, low, dtype=np.int32, casting="unsafe")  # the difference fits 32 bits
     library = backend.to_native_namespace()
     if backend.is_polars():
         return _identify_polars(library, native)

@@ -14,15 +14,15 @@ try:
 except ImportError as error:
     raise ImportError("plot needs matplotlib: pip install 'jaxlsq[plot]'") from error
 
-from jaxlsq._tables.design import read_design
+from jaxlsq._input.numeric import as_floats, as_numbers, python_values
+from jaxlsq._tables.design import read_observations
 from jaxlsq._tables.frames import Series, as_names, select, suggestion
-from jaxlsq._tables.numeric import as_floats, as_numbers, python_values
 from jaxlsq._tables.summary import key_text, model_text, shown
 
 if TYPE_CHECKING:
     from jaxlsq._tables.result import Regression
 
-# More than these cannot be told apart.
+# Limits on what one figure shows, beyond which a reader could not tell its parts apart.
 MAX_PANELS = 12
 MAX_NAMED_GROUPS = 40
 MAX_NAMED_LINES = 10
@@ -160,11 +160,11 @@ def _fit_scale(axes: Axes, estimates: np.ndarray, limits: np.ndarray) -> int:
 
 
 def _one_group(result: "Regression", code: int, target: int) -> Figure:
-    sample, variables = result._sample("the plot of one group"), result._variables
-    sample.check_unchanged()
-    rows = np.flatnonzero(sample.codes == code)
+    kept, variables = result._kept_rows("the plot of one group"), result._variables
+    kept.check_unchanged()
+    rows = np.flatnonzero(kept.codes == code)
     rows = rows[_thinned(len(rows), MAX_POINTS)]
-    design = read_design(select(sample.frame, variables.columns)[rows], variables, None)
+    design = read_observations(select(kept.frame, variables.columns)[rows], variables, None)
     fitted, y = result._fitted(design.X, np.full(len(rows), code))[:, target], as_floats(design.y[target])
     x, label = fitted, "fitted"
     if len(variables.terms) == 1:
@@ -195,11 +195,11 @@ def _tilt_dates(axes: Axes, x: np.ndarray) -> None:
 
 def _windows(result: "Regression", code: int | None, target: int, chosen: list[int], level: float) -> Figure:
     """Each group's estimates over time; with their intervals if there is one group."""
-    sample = result._sample("a window")
-    starts = sample.window_starts()
-    codes = _thinned(sample.groups, MAX_LINES) if code is None else np.array([code])
-    time = sample.window_labels(slice(None))[-1]
-    is_axis = sample.order_by is not None and (time.dtype.is_numeric() or time.dtype.is_temporal())
+    kept = result._kept_rows("a window")
+    starts = kept.window_starts()
+    codes = _thinned(kept.groups, MAX_LINES) if code is None else np.array([code])
+    time = kept.window_labels(slice(None))[-1]
+    is_axis = kept.order_by is not None and (time.dtype.is_numeric() or time.dtype.is_temporal())
     figure, panels = _panels(result, chosen, 3.2, sharex=True)
     named, lines, drawn = len(codes) <= MAX_NAMED_LINES, [], []
     for group in codes:

@@ -5,35 +5,37 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
+from narwhals.stable.v2.typing import IntoFrame
 
 from jaxlsq._api.fit import fit, fit_groups
 from jaxlsq._api.rolling import fit_rolling
 from jaxlsq._inference.covariance import HAC, ByPeriod, Cluster, Covariance, name_of
+from jaxlsq._input.annotations import ArrayLike, DTypeLike
 from jaxlsq._input.labels import check_aligned
-from jaxlsq._input.problem import prepare
-from jaxlsq._tables import edits, partial, sample
-from jaxlsq._tables.design import INTERCEPT, Variables, read_design
+from jaxlsq._input.problem import check_flag, prepare
+from jaxlsq._tables import edits, partial, table_rows
+from jaxlsq._tables.design import INTERCEPT, Variables, read_observations
 from jaxlsq._tables.frames import Frame, Name, as_frame, as_names, column, one_name
 from jaxlsq._tables.keys import code_keys
 from jaxlsq._tables.result import Regression
 
 
 def regress(
-    data: Any,
+    data: IntoFrame | Iterable[IntoFrame],
     formula: str | None = None,
     *,
     y: str | Sequence[str] | None = None,
     x: str | Sequence[str] | None = None,
     by: str | Sequence[str] | None = None,
     weights: str | None = None,
-    ridge: Any = 0.0,
+    ridge: ArrayLike = 0.0,
     intercept: bool = True,
     cov: Covariance = "classical",
     order_by: str | None = None,
     window: int | None = None,
     min_obs: int | None = None,
     halflife: float | None = None,
-    compute_dtype: Any = None,
+    compute_dtype: DTypeLike | None = None,
 ) -> Regression:
     """Fit one regression per group of a long table. Rows with a null or a NaN are dropped.
 
@@ -81,15 +83,14 @@ def regress(
             "Dask frame keeps only sums; load the groups that you need into one frame"
         )
 
-    def job(first: Frame) -> partial.Job:
-        return partial.Job.for_frame(first, variables(first, False), keys, weights, compute_dtype)
+    def recipe(first: Frame) -> partial.Recipe:
+        return partial.Recipe.for_frame(first, variables(first, False), keys, weights, compute_dtype)
 
-    return _in_parts(partial.reduce_partitions if on_dask else partial.reduce_stream, data, job, ridge)
+    return _in_parts(partial.reduce_partitions if on_dask else partial.reduce_stream, data, recipe, ridge)
 
 
 def _check_options(cov: Covariance, rolling: bool, order_by: Name, keys: list[Name], intercept: Any) -> None:
-    if not isinstance(intercept, bool | np.bool_):
-        raise TypeError(f"intercept must be True or False, not {intercept!r}")
+    check_flag(intercept, "intercept")
     if name_of(cov) != "classical" and rolling:
         raise ValueError(f"windows have classical errors only, not {name_of(cov)}; leave cov out")
     if order_by is not None and not rolling and not isinstance(cov, HAC):
@@ -144,12 +145,12 @@ def _in_memory(
     options: dict[str, Any],
 ) -> Regression:
     clusters = cov.ids if _names_a_column(cov) else None
-    label = order_by if clusters is None else clusters  # no call has both
-    excluded = None if label is None else sample.absent_rows(column(frame, label))
-    design = read_design(frame, variables, weights, excluded)
-    keys, codes = sample.group(frame, by)
-    ranks = None if order_by is None else sample.time_ranks(column(frame, order_by))
-    order = sample.in_order(codes, ranks, excluded) if windows or ranks is not None else slice(None)
+    label = order_by if clusters is None else clusters  # `_check_options` refuses both together
+    excluded = None if label is None else table_rows.absent_rows(column(frame, label))
+    observed = read_observations(frame, variables, weights, excluded)
+    keys, codes = table_rows.group(frame, by)
+    ranks = None if order_by is None else table_rows.time_ranks(column(frame, order_by))
+    order = table_rows.in_order(codes, ranks, excluded) if windows or ranks is not None else slice(None)
     if clusters is not None:
         cov = Cluster(code_keys([column(frame, clusters)]).codes)
     elif isinstance(cov, Cluster):
@@ -157,15 +158,15 @@ def _in_memory(
     elif isinstance(cov, HAC) and ranks is not None:
         cov = ByPeriod(cov, ranks[order])
 
-    if windows and order_by is not None:  # every table of windows is labelled with it
+    if windows and order_by is not None:  # later tables show this column, so it must not change
         frame = edits.with_own_copies(frame, [order_by])
     named = dict.fromkeys([*variables.columns, *by, *(name for name in (weights, label) if name is not None)])
-    # A formula's terms are computed, so its columns have to be read once more.
-    read = dict(zip(variables.columns, [*design.y, *design.X.columns])) if type(variables) is Variables else {}
+    # Plain columns are checksummed from the arrays at hand. A formula's arrays are computed, so they cannot serve.
+    read = dict(zip(variables.columns, [*observed.y, *observed.X.columns])) if type(variables) is Variables else {}
     frame, checksums = edits.guard(frame, named, read)
-    rows = sample.Sample(frame, weights, keys, codes, order_by, order, excluded, clusters, checksums)
+    rows = table_rows.TableRows(frame, weights, keys, codes, order_by, order, excluded, clusters, checksums)
 
-    arguments = design.without(excluded).arguments(order) | options
+    arguments = observed.without(excluded).arguments(order) | options
     arguments |= {"intercept": variables.intercept, "multi_target": variables.multi_target}
     if windows:
         fitted = fit_rolling(**arguments, **windows, groups=codes[order] if by else None)
@@ -173,12 +174,14 @@ def _in_memory(
         fitted = fit_groups(**arguments, groups=codes[order], num_groups=rows.groups, cov=cov)
     else:
         fitted = fit(**arguments, cov=cov)
-    return Regression(fitted, variables, keys, frame.implementation, rows, window=windows and windows["window"])
+    return Regression(fitted, variables, keys, frame.implementation, rows, windows["window"] if windows else None)
 
 
-def _in_parts(reduce: Callable[..., Any], data: Any, job: Callable[[Frame], partial.Job], ridge: Any) -> Regression:
+def _in_parts(
+    reduce: Callable[..., Any], data: Any, recipe: Callable[[Frame], partial.Recipe], ridge: Any
+) -> Regression:
     if np.ndim(ridge) == 0:  # a bad penalty must not come to light only after the last row
         prepare(np.empty(0), np.empty(0), ridge=ridge)
-    settled, total = reduce(data, job)
+    settled, total = reduce(data, recipe)
     fitted = total.moments.solve(ridge=ridge, intercept=settled.variables.intercept)
     return Regression(fitted, settled.variables, total.keys, total.backend, total.counts)

@@ -2,23 +2,37 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import numpy as np
+from narwhals.stable.v2.typing import IntoFrame
 
 from jaxlsq._api.result import Fit
+from jaxlsq._api.stored import Stored
 from jaxlsq._inference.estimates import report
 from jaxlsq._inference.pointwise import determined, influence_of
 from jaxlsq._inference.uncertainty import outside
+from jaxlsq._input.types import Array
 from jaxlsq._solve.solution import Status
-from jaxlsq._stored.base import Stored
 from jaxlsq._tables import levels, summary
-from jaxlsq._tables.design import Predictors, Variables, read_design
-from jaxlsq._tables.frames import Backend, Frame, Series, beside, column, labels, new_frame, require_frame, take
+from jaxlsq._tables.design import Predictors, Variables, read_observations
+from jaxlsq._tables.frames import (
+    Backend,
+    Frame,
+    NativeFrame,
+    NativeSeries,
+    Series,
+    beside,
+    column,
+    labels,
+    new_frame,
+    require_frame,
+    take,
+)
 from jaxlsq._tables.keys import KeyIndex, comparable
-from jaxlsq._tables.sample import Sample
+from jaxlsq._tables.table_rows import TableRows
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -42,8 +56,8 @@ class Regression(Stored):
         variables: Variables,
         keys: list[Series],
         backend: Backend,
-        rows: Sample | np.ndarray,
-        window: Any = None,
+        rows: TableRows | np.ndarray,
+        window: int | None = None,
     ) -> None:
         """`rows` are the table's, or only their count per group if they were not kept."""
         self.fit = levels.without_rebased(fit, variables)
@@ -54,29 +68,29 @@ class Regression(Stored):
         """The name of each of `fit.params`."""
         return self._variables.parameters
 
-    def tidy(self, level: float = 0.95) -> Any:
+    def tidy(self, level: float = 0.95) -> NativeFrame:
         """A row per fit and term: the estimate, its error and test, and its confidence limits at `level`."""
         return self._tidy(level).to_native()
 
-    def glance(self) -> Any:
+    def glance(self) -> NativeFrame:
         """A row per fit: counts, goodness of fit, status, and the number of rows dropped."""
         names = ("nobs", "rank", "df_resid", "sse", "r2", "adj_r2")
         values: dict[str, Any] = {name: np.array(getattr(self.fit, name)).ravel() for name in names}
         values["nobs"], values["rank"] = values["nobs"].astype(np.int64), values["rank"].astype(np.int64)
-        values["status"] = labels([status.name for status in Status], self.fit.status.ravel(), self._backend)
+        values["status"] = labels([status.name for status in Status], np.ravel(self.fit.status), self._backend)
         values["dropped"] = np.repeat(self._row_counts(), len(self._variables.responses)) - values["nobs"]
         return self._table(values, 1).to_native()
 
-    def augment(self) -> Any:
+    def augment(self) -> NativeFrame:
         """The rows of the data in their order, with `fitted`, `residual`, `leverage` and `cooks_d`.
 
         Windows have instead of the last two a `forecast`, from the window that ended one row earlier.
         """
-        return beside(self._sample("augment").frame, self._by_response(self._diagnostics())).to_native()
+        return beside(self._kept_rows("augment").frame, self._by_response(self._diagnostics())).to_native()
 
     def predict(
-        self, data: Any, *, interval: Literal["confidence", "prediction"] | None = None, level: float = 0.95
-    ) -> Any:
+        self, data: IntoFrame, *, interval: Literal["confidence", "prediction"] | None = None, level: float = 0.95
+    ) -> NativeSeries | NativeFrame:
         """The prediction of each row's group, or of its last window.
 
         It is missing for an unseen key or level, and for a row outside the span of the rows fitted.
@@ -89,7 +103,7 @@ class Regression(Stored):
         if self._keys:
             codes = self._index.find([column(frame, key.name) for key in self._keys])
         if self.fit._kind.rolling:
-            starts = self._sample("a window").window_starts()
+            starts = self._kept_rows("a window").window_starts()
             codes = np.append(np.where(np.diff(starts) > 0, starts[1:] - 1, -1), -1)[codes]
         values = {"fitted": self._fitted(X, codes)}
         if interval is not None:
@@ -103,7 +117,7 @@ class Regression(Stored):
 
     def plot(
         self,
-        group: Any = ...,
+        group: Hashable = ...,
         *,
         terms: str | Sequence[str] | None = None,
         response: str | None = None,
@@ -137,12 +151,12 @@ class Regression(Stored):
         fit = self.fit if kind.grouped or kind.rolling else jax.tree.map(lambda leaf: leaf[None], self.fit)
         return dataclasses.replace(fit, _kind=dataclasses.replace(kind, grouped=True, rolling=False))
 
-    def _grid(self, values: np.ndarray) -> np.ndarray:
+    def _grid(self, values: Array) -> np.ndarray:
         """Values per fit or per row, with an axis of responses in second place."""
         return values if self._variables.multi_target else values[:, None]
 
-    def _sample(self, purpose: str) -> Sample:
-        if not isinstance(self._rows, Sample):
+    def _kept_rows(self, purpose: str) -> TableRows:
+        if not isinstance(self._rows, TableRows):
             raise ValueError(
                 f"{purpose} needs the rows, but a stream or a Dask frame keeps only sums; call predict on each batch"
             )
@@ -150,7 +164,7 @@ class Regression(Stored):
 
     def _row_counts(self) -> np.ndarray:
         """The rows within reach of each fit, usable or not."""
-        if not isinstance(self._rows, Sample):
+        if not isinstance(self._rows, TableRows):
             return self._rows
         if not self.fit._kind.rolling:
             return self._rows.counts()
@@ -160,7 +174,7 @@ class Regression(Stored):
 
     def _labels(self, fits: slice = slice(None)) -> list[Series]:
         if self.fit._kind.rolling:
-            return self._sample("a window").window_labels(fits)
+            return self._kept_rows("a window").window_labels(fits)
         return [key[fits] for key in self._keys]
 
     def _estimates(self, level: float, fits: Any = slice(None)) -> dict[str, np.ndarray]:
@@ -192,24 +206,24 @@ class Regression(Stored):
     def _fitted(self, X: Predictors, codes: np.ndarray) -> np.ndarray:
         """(rows, responses)."""
         fit, unknown = self._grouped, X.void[:, None]
-        if (fit.rank < len(self.terms)).any():  # the rows of any other fit span every row
+        if (fit.rank < len(self.terms)).any():  # a fit of full rank can predict any row
             unknown = unknown | ~self._grid(determined(fit, X.matrix(), codes))
         return np.where(unknown, np.nan, self._grid(fit.predict(X.matrix(), codes)))
 
     def _diagnostics(self) -> dict[str, np.ndarray]:
         """The columns of `augment`, each (rows, responses)."""
-        rows = self._sample("augment")
+        rows = self._kept_rows("augment")
         rows.check_unchanged()
-        design, codes = read_design(rows.frame, self._variables, rows.weights), rows.codes
-        arguments = design.without(rows.excluded).arguments()
+        observed, codes = read_observations(rows.frame, self._variables, rows.weights), rows.codes
+        arguments = observed.without(rows.excluded).arguments()
         if self.fit._kind.rolling:
             codes = np.full(len(codes), -1)
             codes[rows.order] = np.arange(len(self.fit.sse))
-        fitted = self._fitted(design.X, codes)
+        fitted = self._fitted(observed.X, codes)
         residuals = self._grouped.residuals(arguments["X"], arguments["y"], codes)
         values = {"fitted": fitted, "residual": np.where(np.isnan(fitted), np.nan, self._grid(residuals))}
         if self.fit._kind.rolling:
             is_first = codes <= rows.window_starts()[rows.codes]
-            return values | {"forecast": self._fitted(design.X, np.where(is_first, -1, codes - 1))}
+            return values | {"forecast": self._fitted(observed.X, np.where(is_first, -1, codes - 1))}
         leverage, cooks_d, _ = influence_of(residuals, self._grouped, arguments["X"], codes, arguments["weights"])
         return values | {"leverage": self._grid(leverage), "cooks_d": self._grid(cooks_d)}

@@ -8,11 +8,11 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from jaxlsq._input.encodings import cast_arrow, is_decimal, storage_type, without_categories
+from jaxlsq._input.numeric import as_floats, as_numbers
 from jaxlsq._input.objects import LONG_INTEGER
-from jaxlsq._tables.encodings import cast_arrow, is_decimal, storage_type, without_categories
 from jaxlsq._tables.frames import Frame, Series, new_series
 from jaxlsq._tables.keys import Instant, check_comparable, comparable
-from jaxlsq._tables.numeric import as_floats, as_numbers
 
 # The days before and after 1970 that 64 bits of nanoseconds reach.
 NANOSECOND_DAYS = 106_751
@@ -44,7 +44,7 @@ def stacked_keys(parts: Sequence[Series]) -> Series:
     if any(keys.dtype.is_float() for keys in parts):
         _check_not_rounded(parts)
     joined = stacked([keys.to_frame() for keys in parts]).get_column(name)
-    if joined.dtype.is_float():  # as signed and unsigned integers may become
+    if joined.dtype.is_float():  # joining signed and unsigned integers may give floats
         _check_not_rounded(parts)
     return joined
 
@@ -71,11 +71,11 @@ def _in_one_type(parts: Sequence[Series], example: list[Any]) -> Sequence[Series
         return parts
     if isinstance(example[0], Instant):
         return _in_one_zone(parts)
-    if backend.is_pandas():  # which falls back on Python's objects
+    if backend.is_pandas():  # pandas joins unlike types as objects, which changes no value
         return parts
     if any(keys.dtype.is_numeric() for keys in parts):
         parts = [keys.cast(nw.Int8()) if keys.dtype == nw.Boolean else keys for keys in parts]
-    if backend.is_pyarrow() and any(map(is_decimal, parts)):  # which would pick too few digits for the integers
+    if backend.is_pyarrow() and any(map(is_decimal, parts)):  # PyArrow would give the integers too few digits
         whole = backend.to_native_namespace().decimal128(20)
         parts = [cast_arrow(keys, whole) if keys.dtype.is_integer() else keys for keys in parts]
     return parts

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxlsq._input.numeric import python_values
 from jaxlsq._solve.solution import Status
-from jaxlsq._tables.numeric import python_values
 
 if TYPE_CHECKING:
     from jaxlsq._tables.result import Regression

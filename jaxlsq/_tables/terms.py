@@ -28,7 +28,7 @@ MAX_NESTING = 64
 MAX_PRODUCTS = 64 * MAX_COLUMNS
 
 
-class Factor(NamedTuple):
+class TermFactor(NamedTuple):
     """One of the things that a term multiplies."""
 
     label: str
@@ -39,17 +39,17 @@ class Factor(NamedTuple):
         return expressions.parse(f"Q({self.label!r})" if self.method == "lookup" else self.label)
 
 
-Term = tuple[Factor, ...]
+Term = tuple[TermFactor, ...]
 # Terms in order, each under a key that ignores the order of its factors. The intercept has no factors.
-TermSet = dict[frozenset[Factor], Term]
-ONE: Term = (Factor("1", "literal"),)
+TermSet = dict[frozenset[TermFactor], Term]
+ONE: Term = (TermFactor("1", "literal"),)
 
 
 def term_text(term: Term) -> str:
     return ":".join(factor.label for factor in term) or "1"
 
 
-def factors_of(terms: Iterable[Term]) -> list[Factor]:
+def factors_of(terms: Iterable[Term]) -> list[TermFactor]:
     return list(dict.fromkeys(factor for term in terms for factor in term if factor.method != "literal"))
 
 
@@ -195,9 +195,9 @@ class _Algebra:
                 )
             return ()
         if text in self._quoted or token.kind is not Token.Kind.PYTHON:
-            return (Factor(self._quoted.get(text, text), "lookup"),)
+            return (TermFactor(self._quoted.get(text, text), "lookup"),)
         code = re.sub(r"_quoted\d+_", lambda m: f"`{self._quoted[m[0]]}`" if m[0] in self._quoted else m[0], text)
-        return (Factor(code, "python"),)
+        return (TermFactor(code, "python"),)
 
     def _every_column(self) -> TermSet:
         if odd := [name for name in self._dot if not isinstance(name, str)]:
@@ -207,7 +207,7 @@ class _Algebra:
             )
         self._dot_used = True
         self._spend(len(self._dot))
-        return _term_set((Factor(name, "lookup"),) for name in self._dot)
+        return _term_set((TermFactor(name, "lookup"),) for name in self._dot)
 
     def _product(self, left: TermSet, right: TermSet) -> TermSet:
         pairs = itertools.product(left.values(), right.values())

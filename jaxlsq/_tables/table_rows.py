@@ -6,14 +6,14 @@ from typing import NamedTuple
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from jaxlsq._input.encodings import has_own_order, nan_as_null, unwrapped, without_categories
 from jaxlsq._layouts.grouping import group_rows
 from jaxlsq._tables import edits
-from jaxlsq._tables.encodings import has_own_order, nan_as_null, unwrapped, without_categories
 from jaxlsq._tables.frames import Frame, Name, Series, column, new_series, take
 from jaxlsq._tables.keys import code_keys, distinct_keys
 
 
-class Sample(NamedTuple):
+class TableRows(NamedTuple):
     frame: Frame
     weights: "Name | None"
     keys: list[Series]  # of each group; none if there is one fit

@@ -10,12 +10,11 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxlsq._input.arrays import Columns, as_labels
+from jaxlsq._input.encodings import Series, is_arrow_float16, is_decimal, unwrapped
 from jaxlsq._input.labels import library_of
 from jaxlsq._input.objects import is_sharp, real_numbers
 from jaxlsq._input.types import FLOAT64
 from jaxlsq._input.words import to_words, word_count
-from jaxlsq._tables.encodings import is_arrow_float16, is_decimal, unwrapped
-from jaxlsq._tables.frames import Series
 
 
 def as_numbers(series: Series) -> np.ndarray:
