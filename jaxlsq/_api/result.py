@@ -64,7 +64,7 @@ class Fit(Stored):
     @constants_may_move
     def intercept(self) -> ResultArray:
         """The intercept; zero with `intercept=False`."""
-        return self.params[..., 0] if self._kind.intercept else self._xp.zeros_like(self.sse)
+        return self.params[..., 0] if self._kind.intercept else self._zeros()
 
     @property
     @constants_may_move
@@ -76,7 +76,7 @@ class Fit(Stored):
     @constants_may_move
     def ridge(self) -> ResultArray:
         """The penalty on ‖coef‖²."""
-        return self._xp.zeros_like(self.sse) if self._ridge is None else self._per_fit(self._ridge)
+        return self._zeros() if self._ridge is None else self._per_fit(self._ridge)
 
     @property
     def sse(self) -> ResultArray:
@@ -244,6 +244,12 @@ class Fit(Stored):
     @property
     def _xp(self) -> Any:
         return namespace(self._solution.params)
+
+    def _zeros(self) -> Array:
+        if self._xp is np:
+            return np.zeros_like(self.sse)
+        with jax.transfer_guard("allow"):  # JAX makes the zero on its default device, and then moves it
+            return self._xp.zeros_like(self.sse)
 
     def _per_fit(self, values: Array) -> Array:
         return values if values.shape == self.sse.shape else self._xp.broadcast_to(values, self.sse.shape)
