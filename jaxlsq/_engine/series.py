@@ -18,13 +18,14 @@ from jaxlsq._engine.per_fit import FEWEST_FITS
 from jaxlsq._engine.sealed import lenient, sealed
 from jaxlsq._input.arrays import is_jax, namespace
 from jaxlsq._input.types import Array, Model, Rows
+from jaxlsq._kernels.lanes import lanes_first, lanes_last
 from jaxlsq._kernels.plan import Plan, even_part
 from jaxlsq._kernels.steps import in_steps
 from jaxlsq._kernels.sums import Sums
 from jaxlsq._solve import windows
 from jaxlsq._solve.packing import Packing
 from jaxlsq._solve.solution import Solution
-from jaxlsq._solve.windows import LONGEST_CHUNK, Window, lanes_first, lanes_last
+from jaxlsq._solve.windows import LONGEST_CHUNK, Window
 
 # A block of chunk totals may be this many times as long as one of windows, which keeps sums for every row.
 TOTALS_PER_BLOCK = 8

@@ -55,4 +55,4 @@ def _tile_table(plan: Plan, options: tuple[int, int], codes: Array) -> TileTable
         position = first[:, None] + jnp.arange(length, dtype=jnp.int32)
         return TileTable(order.at[start[owner, None] + position].get(mode="clip"), position < count[owner, None], owner)
 
-    return functools.reduce(lambda f, _: jax.vmap(f), codes.shape[:-1], table)(*find_segments(plan, groups, codes))
+    return functools.reduce(lambda f, _: jax.vmap(f), codes.shape[:-1], table)(*find_segments(plan, groups, codes)[:3])

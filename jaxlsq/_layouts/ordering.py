@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq._input.types import Array
-from jaxlsq._kernels.native import get, put
+from jaxlsq._kernels.native import get, loop, put
 from jaxlsq._kernels.plan import Plan
 
 
@@ -16,7 +16,8 @@ class Segments(NamedTuple):
 
     start: Array  # (..., G)
     count: Array  # (..., G)
-    order: Array | None = None  # (..., N); None if the rows are already in that order
+    order: Array | None = None  # (..., N); None if the rows are known to be in that order
+    is_sorted: Array | None = None  # (..., 1): they turned out to be
 
 
 def running_total(values: Array, plan: Plan) -> Array:
@@ -26,6 +27,18 @@ def running_total(values: Array, plan: Plan) -> Array:
     return lax.scan(lambda total, value: (total + value,) * 2, jnp.zeros((), values.dtype), values)[1]
 
 
+def _count_below(ascending: Array, limits: Array) -> Array:
+    """`searchsorted`, a binary digit at a time. JAX's own maps a `scan`, which its coming form of that refuses."""
+    digits = len(ascending).bit_length()
+
+    def step(digit: Array, count: Array) -> Array:
+        more = count + (1 << (digits - 1 - digit))
+        below = (more <= len(ascending)) & (ascending.at[more - 1].get(mode="clip") < limits)
+        return jnp.where(below, more, count)
+
+    return loop(0, digits, step, jnp.zeros_like(limits))
+
+
 def segments(codes: Array, num_groups: int, plan: Plan) -> Segments:
     """Sort rows (N,) by code. Codes outside 0 … num_groups − 1 belong to no group."""
     key = codes.astype(jnp.int32)
@@ -33,7 +46,7 @@ def segments(codes: Array, num_groups: int, plan: Plan) -> Segments:
     rows = jnp.arange(len(key), dtype=jnp.int32)
 
     def already_sorted(key: Array) -> tuple[Array, Array]:
-        return jnp.searchsorted(key, jnp.arange(num_groups + 1, dtype=jnp.int32)).astype(jnp.int32), rows
+        return _count_below(key, jnp.arange(num_groups + 1, dtype=jnp.int32)), rows
 
     def sort(key: Array) -> tuple[Array, Array]:
         if plan.serial:
@@ -41,8 +54,9 @@ def segments(codes: Array, num_groups: int, plan: Plan) -> Segments:
         key, order = lax.sort_key_val(key, rows)
         return already_sorted(key)[0], order
 
-    bounds, order = lax.cond((key[1:] >= key[:-1]).all(), already_sorted, sort, key)
-    return Segments(bounds[:-1], jnp.diff(bounds), order)
+    is_sorted = (key[1:] >= key[:-1]).all()
+    bounds, order = lax.cond(is_sorted, already_sorted, sort, key)
+    return Segments(bounds[:-1], jnp.diff(bounds), order, is_sorted[None])
 
 
 def find_segments(plan: Plan, num_groups: int, codes: Array) -> Segments:
@@ -75,5 +89,5 @@ def locate_tiles(tiles: Array, ends: Array, length: int) -> tuple[Array, Array]:
 
     Tiles past the end go to the last fit, at positions beyond its rows.
     """
-    owner = jnp.minimum(jnp.searchsorted(ends, tiles, side="right"), len(ends) - 1).astype(jnp.int32)
+    owner = jnp.minimum(_count_below(ends, tiles + 1), len(ends) - 1)
     return owner, (tiles - jnp.where(owner > 0, ends[owner - 1], 0)) * length

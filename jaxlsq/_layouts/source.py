@@ -1,6 +1,7 @@
 """Rows on the device, from which any set of fits can be laid out without copying them."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -77,7 +78,7 @@ class Source:
         # Loops close over flat arrays. Given an axis of size 1, XLA may choose another layout and copy all the data.
         self._flat = jax.tree.map(lambda leaf: leaf if isinstance(leaf, Strips) else leaf.ravel(), self.rows)
         order = None if self.segments is None else self.segments.order
-        self._flat_order = None if order is None else order.ravel()
+        self._flat_order: Array = None if order is None else order.ravel()
 
     @property
     def groups(self) -> int:
@@ -95,7 +96,12 @@ class Source:
         every_target = choice.targets == self.rows.y[0].shape[-1] and not self.plan.whole
         if every_target and self.plan.reads_in_place(p, choice.targets, self.segments is not None):
             longest = self.length if self.single else n
-            layout = InPlace(layout, Ragged(self._run, fits // self.groups, start, count, n, longest, self.length))
+            ragged = Ragged(self._run, fits // self.groups, start, count, n, longest, self.length)
+            if self.segments is None or self.segments.is_sorted is None:
+                layout = InPlace(layout, ragged)
+            else:
+                gathered = dataclasses.replace(ragged, read=functools.partial(self._run, order=self.segments.order))
+                layout = InPlace(layout, ragged, gathered, self.segments.is_sorted.all())
         return Sharded(layout, dict(self.plan.row_axes)) if self.plan.row_axes else layout
 
     def _tiled(self, choice: Choice, start: Array, count: Array, block: int) -> Solvable:
@@ -115,8 +121,8 @@ class Source:
         per_step = min(most_tiles, max(1, block // (self.length * (p + choice.targets))))
         return Tiled(fetch, count, self.length, per_step, self.plan)
 
-    def _run(self, member: Array, row: Array, length: int) -> Rows:
-        """One tile of whole rows, as a native call can read it."""
+    def _run(self, member: Array, row: Array, length: int, order: Array | None = None) -> Rows:
+        """One tile of whole rows, as a native call can read it: as they lie, or in the `order` given."""
 
         def first_row(array: Array) -> Array:
             return _flat_index(member, self.batch, array.shape[: len(self.batch)]).astype(jnp.int64) * n
@@ -129,9 +135,9 @@ class Source:
                 return cut(flat, (first_row(array) + row) * size, length * size).reshape(1, length, size)
             return flat.reshape(-1, size).at[first_row(array) + order].get(mode="promise_in_bounds")[None]
 
-        n, order = self.rows.X[0].shape[-2], None
-        if self.segments is not None and self.segments.order is not None:
-            order = stored(cut(self._flat_order, first_row(self.segments.order) + row, length))
+        n = self.rows.X[0].shape[-2]
+        if order is not None:
+            order = stored(cut(self._flat_order, first_row(order) + row, length))
         X, y, weights, _ = jax.tree.map(take, self._flat, self.rows)
         return Rows(X, y, None if weights is None else weights[..., 0])
 

@@ -1,6 +1,7 @@
 """The layouts of rows on one device. A tile is up to a fixed number of rows of one fit."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -91,6 +92,9 @@ class InPlace(Solvable):
 
     tiles: Solvable
     fits: cpu_products.Ragged
+    # For groups whose order only the running program knows: the same fits read through it, and whether they need be.
+    gathered: cpu_products.Ragged | None = None
+    is_sorted: Array = None
 
     def sum(self, terms: Terms, state: Any, model: Model) -> Any:
         return self.tiles.sum(terms, state, model)
@@ -102,7 +106,8 @@ class InPlace(Solvable):
         return self.tiles.depth()
 
     def products(self, centre: Array | None, model: Model) -> Sums:
-        return cpu_products.products(self.fits, centre, model)
+        direct, other = (functools.partial(cpu_products.products, fits, centre, model) for fits in (self.fits, self.gathered))
+        return direct() if self.gathered is None else lax.cond(self.is_sorted, direct, other)
 
 
 class TileTable(NamedTuple):
