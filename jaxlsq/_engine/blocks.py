@@ -18,12 +18,14 @@ from jaxlsq._kernels.workers import in_parallel
 WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 # Results of up to this many elements are copied together sooner than they are fetched one by one.
 WORTH_PACKING = 1 << 15
+# The sums and results of a block are allocated anew for each, and are quick to touch only while they stay small.
+COPIES = 12
 
 
 def host_plan() -> Plan:
     """Each thread has a block of its own, so each block has one core."""
     plan = default_plan()
-    return plan._replace(block=plan.host_block, cores=1)
+    return plan._replace(block=plan.host_block, cores=1, copies=max(plan.copies, COPIES))
 
 
 def bucket(size: int, steps: int = 1) -> int:

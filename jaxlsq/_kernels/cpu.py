@@ -13,7 +13,7 @@ from jaxlsq._kernels.native import added, cut, get, in_order, loop, native, put,
 from jaxlsq._kernels.steps import in_steps
 
 # The fits that are solved at a time, up to each number of columns. A matrix of them stays near 100 KB.
-LANES = {7: 128, FEW_TERMS: 64, 40: 16}
+LANES = {5: 256, 7: 128, FEW_TERMS: 64, 40: 16}
 # A wider fit is solved alone, with its rows as the vectors. Beyond this size its matrix leaves the cache, and
 # eliminating panels with a matmul is faster.
 WIDEST = 320
