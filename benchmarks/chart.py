@@ -12,10 +12,10 @@ from benchmarks.results import amount, load, times
 IMAGE = Path(__file__).parents[1] / "docs" / "images" / "speed.png"
 # The lines to draw, in order, and their captions.
 CAPTIONS = {
-    r"stack (\d+)×(\d+)×(\d+) float64, jit": "{} fits of {} rows, p={}",
-    r"shape (\d\d+)×(\d+)×(12|32|128) float64, jit": "{} fits of {} rows, p={}",
-    r"shape 1×(\d+)×(\d+) float64, jit": "One fit of {} rows, p={}",
-    r"targets 200×6, (\d+) with SSE float64, jit": "One design, {} targets",
+    r"stack (\d+)×(\d+)×(\d+) float64, NumPy input": "{} fits of {} rows, p={}",
+    r"shape (\d\d+)×(\d+)×(12|32|128) float64, NumPy input": "{} fits of {} rows, p={}",
+    r"shape 1×(\d+)×(\d+) float64, NumPy input": "One fit of {} rows, p={}",
+    r"targets 200×6, (\d+) with SSE float64, NumPy input": "One design, {} targets",
     r"gradient (\d+)×32×3 float64, grad": "Gradient of {} fits",
     r"groups (\d+) rows in (\d+), p=5, (\w+) float64, NumPy input": "{0} {2} rows in {1} groups",
     r"tidy \d+ rows in (\d+), p=5, shuffled float64, Polars": "Table of estimates for {} groups",

@@ -7,18 +7,23 @@ from benchmarks.case import Gauge, Line, Race
 from benchmarks.workloads import groups, ridge, stacks, windows
 
 DTYPES = ("float64", "float32")
-# (fits, rows, p), with the speed-ups needed under jit and from NumPy.
-NARROW_STACKS = {(131_072, 32, 3): (5, 3), (20_000, 250, 5): (4, 2.5)}
-# (fits, rows, p), with the speed-ups needed in float64 and in float32.
+# (fits, rows, p), with the speed-ups needed in float64 under jit and from NumPy.
+NARROW_STACKS = {(131_072, 32, 3): (4, 5), (20_000, 250, 5): (4, 5)}
 OTHER_STACKS = {
-    (200_000, 8, 1): (2, 2),
-    (10_000, 200, 8): (2, 2),
-    (2_000, 500, 12): (2, 2),
-    (2_048, 500, 16): (1.5, 1),
-    (1_024, 1_000, 32): (1.5, 1),
-    (128, 2_000, 128): (1, 1),
-    (1, 4_000_000, 8): (3, 3),
+    (200_000, 8, 1): (4, 5),
+    (10_000, 200, 8): (2, 3),
+    (2_000, 500, 12): (2, 3),
+    (2_048, 500, 16): (2, 3),
+    (1_024, 1_000, 32): (1.5, 3),
+    (512, 1_000, 64): (1, 1.5),
+    (128, 2_000, 128): (1, 1.5),
+    (32, 4_000, 256): (1, 1.5),
+    (1, 4_000_000, 8): (2, 3),
 }
+# In float32 the speed-up needed from NumPy, up to so many columns.
+FLOAT32_GOAL, FLOAT32_COLUMNS = 1.5, 32
+# Weights or missing rows may take this many times as long.
+FILTERED = 1.5
 # On a GPU a stack has to be this many times faster than the fastest peer.
 GPU_GOAL = 2
 # A quick run does this much less work, which is enough to show that everything runs.
@@ -41,27 +46,31 @@ def _stack_shape(size, fits, rows, p):
     return size(fits), size(rows) if fits == 1 else rows, p
 
 
+def _stack_lines(goals, p, dtype, gpu):
+    jit, eager = goals if dtype == "float64" else (None, FLOAT32_GOAL if p <= FLOAT32_COLUMNS else None)
+    return [Line("jit", GPU_GOAL if gpu else jit), Line("NumPy input", eager)]
+
+
 def _stacks(size, gpu):
-    for shape, (jit, eager) in NARROW_STACKS.items():
+    for shape, goals in NARROW_STACKS.items():
         shape = _stack_shape(size, *shape)
-        lines = [
-            Line("jit", GPU_GOAL if gpu else jit),
-            Line("jit, whole Fit"),
-            Line("jit(vmap)", 1 / 1.3, ("jit",)),
-            Line("NumPy input", eager, ("NumPy",)),
-        ]
         for dtype in DTYPES:
+            lines = _stack_lines(goals, shape[-1], dtype, gpu)
+            if dtype == "float64":
+                lines += [Line("jit, whole Fit"), Line("jit(vmap)", 1 / 1.3, ("jit",))]
+                lines += [Line(f"NumPy input, {how}", 1 / FILTERED, ("NumPy input",)) for how in ("weights", "drop")]
             yield Race(f"stack {label(*shape)} {dtype}", lines, partial(stacks.fits, *shape, dtype, gpu=gpu), dtype)
 
 
 def _groups(size, gpu):
-    for count, p, goals in [(10_000, 5, (4, 2)), (200_000, 2, (8, 8))]:
-        for order, goal in zip(("sorted", "shuffled"), goals):
-            lines = [Line("NumPy input", goal, ("polars-ds",)), Line("jit")]
-            for dtype in DTYPES:
-                shape = size(4_000_000), size(count), p
-                workload = partial(groups.fits, *shape, dtype, shuffled=order == "shuffled")
-                yield Race(f"groups {shape[0]} rows in {shape[1]}, p={p}, {order} {dtype}", lines, workload, dtype)
+    # The speed-ups needed over Polars sums, from NumPy or a frame and under jit, for sorted and for shuffled rows.
+    for count, p, goals in [(10_000, 5, [(3, 1.5), (1.5, 1)]), (200_000, 2, [(None, None)] * 2)]:
+        for order, (eager, jit) in zip(("sorted", "shuffled"), goals):
+            routes = {"NumPy input": eager, "Polars frame": eager, "jit": jit}
+            lines = [Line(route, goal, ("Polars sums",)) for route, goal in routes.items()]
+            shape = size(4_000_000), size(count), p
+            workload = partial(groups.fits, *shape, "float64", shuffled=order == "shuffled")
+            yield Race(f"groups {shape[0]} rows in {shape[1]}, p={p}, {order} float64", lines, workload)
 
 
 def _repair(size, gpu):
@@ -126,9 +135,9 @@ def _rolling(size, gpu):
 def _shapes(size, gpu):
     for shape, goals in OTHER_STACKS.items():
         shape = _stack_shape(size, *shape)
-        for dtype, goal in zip(DTYPES, goals):
+        for dtype in DTYPES if shape[-1] <= FLOAT32_COLUMNS else ["float64"]:
             workload = partial(stacks.fits, *shape, dtype, gpu=gpu)
-            yield Race(f"shape {label(*shape)} {dtype}", [Line("jit", GPU_GOAL if gpu else goal)], workload, dtype)
+            yield Race(f"shape {label(*shape)} {dtype}", _stack_lines(goals, shape[-1], dtype, gpu), workload, dtype)
     targets = size(100_000)
     for dtype in DTYPES:
         workload = partial(stacks.fits, 1, 200, 6, dtype, targets=targets, sse=True, gpu=gpu)

@@ -106,7 +106,13 @@ def _ours(data, sse):
     def digits(result):
         return data.params_digits(result[0])
 
+    def filtered(**options):
+        """Every row still counts, so the answer and the peers' work are those of the plain fit."""
+        return Contender(lambda: (jaxlsq.fit(data.X, data.y, **options).params,), digits)
+
     return {
+        "NumPy input, weights": lambda: filtered(weights=np.full(data.y.shape, 3, data.y.dtype)),
+        "NumPy input, drop": lambda: filtered(missing="drop"),
         "jit": lambda: jitted(as_peers, *data.arrays, digits=digits),
         "jit, whole Fit": lambda: jitted(whole, *data.arrays, digits=lambda fit: data.params_digits(fit.params)),
         "jit(vmap)": lambda: jitted(jax.vmap(as_peers), *data.arrays, digits=digits),

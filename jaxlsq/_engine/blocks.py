@@ -42,7 +42,7 @@ def padded(array: np.ndarray, size: int) -> np.ndarray:
 
 
 def call(function: Callable[..., Any], options: Any, *arguments: Any) -> Any:
-    """`function(options, *arguments)`, compiled for the hashable `options`. It waits, and gives read-only NumPy arrays."""
+    """`function(options, *arguments)`, compiled for the hashable `options`, as read-only NumPy arrays."""
     with own_settings(), jax.core.eval_context():
         packed = _compiler()(function, options, *arguments)
     return (

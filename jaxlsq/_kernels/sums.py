@@ -16,7 +16,7 @@ from jaxlsq._kernels.lanes import diagonal
 
 
 class Sums(NamedTuple):
-    """Weighted sums of z = [X, y] − centre. All zeros are the sums of no rows. Outside the solver the fits come first."""
+    """Weighted sums of z = [X, y] − centre. All zeros are the sums of no rows. Layouts put the fits first."""
 
     count: Array  # (*lanes) usable rows
     weight: Array  # (*lanes)

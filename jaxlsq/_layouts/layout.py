@@ -76,7 +76,7 @@ class Solvable(Layout):
         if mean or is_filtered(samples[0], model) or not self.complete:
             sums = self.sum(first_moments, Centre.split(origin, samples[0].X[0].shape[-1]), model)
             return stored(snapped_mean(sums, rows if self.complete else [], model))
-        return stored(median(*rows, model=model))
+        return stored(median(rows[0], rows[1], rows[2], model))
 
 
 @dataclasses.dataclass(frozen=True)

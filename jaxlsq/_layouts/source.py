@@ -131,13 +131,12 @@ class Source:
             if isinstance(flat, Strips):
                 return flat.run(row, length)[None]
             size = math.prod(array.shape[len(self.batch) + 1 :])
-            if order is None or not size:
+            if places is None or not size:
                 return cut(flat, (first_row(array) + row) * size, length * size).reshape(1, length, size)
-            return flat.reshape(-1, size).at[first_row(array) + order].get(mode="promise_in_bounds")[None]
+            return flat.reshape(-1, size).at[first_row(array) + places].get(mode="promise_in_bounds")[None]
 
         n = self.rows.X[0].shape[-2]
-        if order is not None:
-            order = stored(cut(self._flat_order, first_row(order) + row, length))
+        places: Array = None if order is None else stored(cut(self._flat_order, first_row(order) + row, length))
         X, y, weights, _ = jax.tree.map(take, self._flat, self.rows)
         return Rows(X, y, None if weights is None else weights[..., 0])
 

@@ -18,7 +18,7 @@ _EXTRA_BIAS, _EXTRA_BITS = 1023 - 127, 52 - 23
 
 
 class Packing(NamedTuple):
-    """The slots of a row are the fields of `Sums`, in order. Only the count is an integer. Stored moments have these."""
+    """The slots of a row, which pickles store, are the fields of `Sums` in order. Only the count is an integer."""
 
     p: int
     k: int

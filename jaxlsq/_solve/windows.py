@@ -24,7 +24,7 @@ from jaxlsq._input.types import Array, Centre, Model, Rows, Words
 from jaxlsq._input.words import minus, unflushed
 from jaxlsq._kernels.array_products import cross_products
 from jaxlsq._kernels.interface import across_fits, inner
-from jaxlsq._kernels.lanes import lanes_first, lanes_last
+from jaxlsq._kernels.lanes import lanes_last
 from jaxlsq._kernels.sums import Sums, add_about, heavier_centre, joint_mean, mean, shift
 from jaxlsq._kernels.tiles import columns, fused_sums, only, row_weights, usable
 from jaxlsq._solve.moments import result_centre, solve_final

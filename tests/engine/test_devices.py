@@ -7,7 +7,7 @@ import pytest
 
 
 def start(*arguments):
-    command = [sys.executable, "-m", "tests.run.on_devices", *map(str, arguments)]
+    command = [sys.executable, "-m", "tests.engine.on_devices", *map(str, arguments)]
     root = Path(__file__).parents[2]
     return subprocess.Popen(command, cwd=root, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
