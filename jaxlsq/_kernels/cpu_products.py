@@ -21,6 +21,8 @@ from jaxlsq._kernels.tiles import centred, is_filtered, row_weights, usable
 
 # The floats in a 256-bit and in a 512-bit vector.
 SHORT_VECTOR, VECTOR = 4, 8
+# Longer rows than this gain more from starting on a cache line than they lose to padding.
+WIDE = 40
 # Each panel is compiled apart.
 MOST_PANELS = 9
 # The rows of a run are held in vector registers.
@@ -84,7 +86,8 @@ class _Kernel:
     @property
     def padded(self) -> int:
         """Four columns fill a short vector, so their plain sums are added apart."""
-        return SHORT_VECTOR if self.width <= SHORT_VECTOR else (self.width // SHORT_VECTOR + 1) * SHORT_VECTOR
+        unit = VECTOR if self.width > WIDE else SHORT_VECTOR
+        return SHORT_VECTOR if self.width <= SHORT_VECTOR else (self.width // unit + 1) * unit
 
     @property
     def panels(self) -> list[tuple[int, int, int]]:

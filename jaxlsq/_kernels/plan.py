@@ -13,7 +13,7 @@ NARROW = 17
 # What finishing a tile and adding it to its fit costs, in rows.
 TILE_OVERHEAD = 25
 # The cores that array operations need to match one native call, up to each number of columns of [X, y].
-NATIVE_WORTH = {7: 1, 12: 3, 64: 4, 320: 2}
+NATIVE_WORTH = {10: 1, 40: 2, 320: 3}
 # They need so many times as many for groups, which they have to gather into tiles.
 GROUPED_WORTH = 3
 # More targets than this, and than there are columns, are better read as the vector axis.
