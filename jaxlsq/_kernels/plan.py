@@ -13,9 +13,9 @@ NARROW = 17
 # What finishing a tile and adding it to its fit costs, in rows.
 TILE_OVERHEAD = 25
 # The cores that array operations need to match one native call, up to each number of columns of [X, y].
-NATIVE_WORTH = {10: 1, 40: 2, 320: 3}
-# They need so many times as many for groups, which they have to gather into tiles.
-GROUPED_WORTH = 3
+NATIVE_WORTH = {4: 0.5, 10: 1, 40: 2, 320: 3}
+# They need so many times as many for groups and long fits, which they have to gather into tiles.
+GATHERED_WORTH = 3
 # More targets than this, and than there are columns, are better read as the vector axis.
 NATIVE_TARGETS = 12
 
@@ -39,12 +39,12 @@ class Plan(NamedTuple):
         """The plan in the working precision that `model` asks for, if any."""
         return self if model.work is None else self._replace(work=model.work)
 
-    def reads_in_place(self, p: int, k: int, grouped: bool) -> bool:
+    def reads_in_place(self, p: int, k: int, gathered: bool) -> bool:
         """Whether the native kernel forms the products of the rows sooner than array operations would."""
         if not self.serial or self.work != FLOAT64 or k > max(p, NATIVE_TARGETS):
             return False
         worth = next((cores for widest, cores in NATIVE_WORTH.items() if p + k <= widest), 0)
-        return self.cores <= worth * (GROUPED_WORTH if grouped else 1)
+        return self.cores <= worth * (GATHERED_WORTH if gathered else 1)
 
     @property
     def in_pairs(self) -> bool:

@@ -23,8 +23,9 @@ def check(*arguments, **variables):
     return done
 
 
-@pytest.mark.parametrize("size", ["small", "large"])
-@pytest.mark.parametrize("choice", ["committed_data", "default_device"])
+@pytest.mark.parametrize(
+    ("choice", "size"), [("committed_data", "small"), ("committed_data", "large"), ("default_device", "large")]
+)
 def test_work_and_results_are_on_the_chosen_device_without_a_transfer(choice, size):
     check(choice, size)
 

@@ -48,8 +48,8 @@ def test_the_products_and_the_solve_are_one_call_each(route, p, rng, tmp_path):
 
 
 def test_many_cores_read_the_rows_with_array_operations():
-    assert CPU._replace(cores=1).reads_in_place(3, 1, grouped=False)
-    assert not any(CPU._replace(cores=16).reads_in_place(p, 1, grouped) for p in (3, 16, 128) for grouped in (0, 1))
+    assert CPU._replace(cores=1).reads_in_place(5, 1, gathered=False)
+    assert not any(CPU._replace(cores=16).reads_in_place(p, 1, tiled) for p in (3, 16, 128) for tiled in (0, 1))
 
 
 def test_no_transformation_leaves_an_argument_unused():

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 from jaxlsq import fit, fit_groups
 from jaxlsq._kernels.native import loop, native
-from jaxlsq._kernels.plan import CPU, PLANS
+from jaxlsq._kernels.plan import NATIVE_WORTH
 from tests.oracle import D_X, D_Y
 
 
@@ -20,7 +20,7 @@ def careless(x):
 
 def main():
     jax.config.update("jax_disable_most_optimizations", True)
-    PLANS["cpu"] = CPU._replace(cores=1)  # so that the rows of a narrow fit are read by a native call too
+    NATIVE_WORTH[min(NATIVE_WORTH)] = np.inf  # so that the rows of a narrow fit are read by a native call too
     assert_allclose(jax.jit(careless)(np.arange(3.0)), [0, 1, 2])
     assert_allclose(
         jax.jit(lambda: fit(jnp.array(D_X), jnp.array(D_Y), weights=jnp.ones(5)).params)(), [1.4, 0.8], 1e-6
