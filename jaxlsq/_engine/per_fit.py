@@ -1,8 +1,9 @@
 """Running a kernel that reads no rows, only the packed sums of each fit."""
 
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,8 @@ from jaxlsq._solve.packing import Packing
 FEWEST_FITS = 64
 
 
-class PerFit(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class PerFit:
     kernel: Callable[..., Any]  # maps a packing, a settled model and arrays (fits, ...) to a pytree of such arrays
     packing: Packing
     model: Model

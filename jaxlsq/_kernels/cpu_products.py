@@ -148,7 +148,7 @@ class _Kernel:
 
         def add_stretch(number: Array, sums: Any) -> Any:
             part = loop(number * STRETCH, jnp.minimum((number + 1) * STRETCH, runs), add_run, zeros)
-            return add_compensated(*sums, part)
+            return add_compensated(sums[0], sums[1], part)
 
         if self.fits.longest <= STRETCH * self.run:
             *panels, plain, used, weight = loop(0, runs, add_run, zeros)

@@ -39,12 +39,13 @@ class Plan(NamedTuple):
         """The plan in the working precision that `model` asks for, if any."""
         return self if model.work is None else self._replace(work=model.work)
 
-    def reads_in_place(self, p: int, k: int, gathered: bool) -> bool:
+    def reads_in_place(self, p: int, k: int, gathered: bool, weighted: bool = False) -> bool:
         """Whether the native kernel forms the products of the rows sooner than array operations would."""
         if not self.serial or self.work != FLOAT64 or k > max(p, NATIVE_TARGETS):
             return False
         worth = next((cores for widest, cores in NATIVE_WORTH.items() if p + k <= widest), 0)
-        return self.cores <= worth * (GATHERED_WORTH if gathered else 1)
+        # With weights, array operations read the rows twice, and one core of them never keeps up.
+        return self.cores <= max(worth * (GATHERED_WORTH if gathered else 1), int(weighted))
 
     @property
     def in_pairs(self) -> bool:

@@ -28,7 +28,7 @@ def in_steps(block: Callable[..., Any], totals: Sequence[int], sizes: Sequence[i
     block = jax.jit(block)  # traced once, for its shapes and for the loop
 
     def step(number: Array, results: Any) -> Any:
-        starts = []
+        starts: list[Array] = []
         for count, total, size in reversed([*zip(counts, totals, sizes)]):
             starts.insert(
                 0, zero if count == 1 else jnp.minimum(lax.rem(number, jnp.int32(count)) * size, total - size)

@@ -32,10 +32,10 @@ def group_rows(codes: np.ndarray, num_groups: int) -> Grouping:
         high = np.maximum(codes[chunk].astype(np.int64, copy=False), -1) << 32
         np.bitwise_or(high, np.arange(chunk.start, chunk.start + len(high)), out=packed[chunk])
 
-    list(in_parallel(pack, chunks))
+    in_parallel(pack, chunks)
     halves = [packed]
     if len(chunks) > 1:
         packed.partition(len(packed) // 2)
         halves = np.split(packed, [len(packed) // 2])
-    list(in_parallel(np.ndarray.sort, halves))
+    in_parallel(np.ndarray.sort, halves)
     return Grouping(np.searchsorted(packed, np.arange(num_groups + 1) << 32), packed.view("<i4")[::2])

@@ -94,7 +94,7 @@ class Source:
             count = jnp.where(live, count, 0)
         layout = self._tiled(choice, start, count, block)
         every_target = choice.targets == self.rows.y[0].shape[-1] and not self.plan.whole
-        if every_target and self.plan.reads_in_place(p, choice.targets, not self.single):
+        if every_target and self.plan.reads_in_place(p, choice.targets, not self.single, self.rows.weights is not None):
             longest = self.length if self.single else n
             ragged = Ragged(self._run, fits // self.groups, start, count, n, longest, self.length)
             if self.segments is None or self.segments.is_sorted is None:

@@ -106,10 +106,10 @@ class InPlace(Solvable):
         return self.tiles.depth()
 
     def products(self, centre: Array | None, model: Model) -> Sums:
-        direct, other = (
-            functools.partial(cpu_products.products, fits, centre, model) for fits in (self.fits, self.gathered)
-        )
-        return direct() if self.gathered is None else lax.cond(self.is_sorted, direct, other)
+        if self.gathered is None:
+            return cpu_products.products(self.fits, centre, model)
+        ways = [functools.partial(cpu_products.products, fits, centre, model) for fits in (self.fits, self.gathered)]
+        return lax.cond(self.is_sorted, *ways)
 
 
 class TileTable(NamedTuple):
