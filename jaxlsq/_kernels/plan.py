@@ -41,9 +41,9 @@ class Plan(NamedTuple):
 
     def reads_in_place(self, p: int, k: int, gathered: bool, weighted: bool = False) -> bool:
         """Whether the native kernel forms the products of the rows sooner than array operations would."""
-        if not self.serial or self.work != FLOAT64 or k > max(p, NATIVE_TARGETS):
+        if not self.serial or self.work != FLOAT64 or k > max(p, NATIVE_TARGETS) or p + k > max(NATIVE_WORTH):
             return False
-        worth = next((cores for widest, cores in NATIVE_WORTH.items() if p + k <= widest), 0)
+        worth = next(cores for widest, cores in NATIVE_WORTH.items() if p + k <= widest)
         # With weights, array operations read the rows twice, and one core of them never keeps up.
         return self.cores <= max(worth * (GATHERED_WORTH if gathered else 1), int(weighted))
 

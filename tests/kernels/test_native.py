@@ -52,6 +52,10 @@ def test_many_cores_read_the_rows_with_array_operations():
     assert not any(CPU._replace(cores=16).reads_in_place(p, 1, tiled) for p in (3, 16, 128) for tiled in (0, 1))
 
 
+def test_the_widest_fits_use_a_matmul_even_on_one_core():
+    assert not CPU._replace(cores=1).reads_in_place(1000, 1, gathered=True, weighted=True)
+
+
 def test_no_transformation_leaves_an_argument_unused():
     """In a process of its own, which XLA would abort."""
     command = [sys.executable, "-m", "tests.kernels.unused_arguments"]
