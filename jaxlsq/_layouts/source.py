@@ -1,7 +1,6 @@
 """Rows on the device, from which any set of fits can be laid out without copying them."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from jax import lax
 
 from jaxlsq._input.types import Array, Rows
 from jaxlsq._kernels.cpu_products import Ragged
-from jaxlsq._kernels.native import cut, stored
+from jaxlsq._kernels.native import cut
 from jaxlsq._kernels.plan import Plan
 from jaxlsq._layouts.layout import Sharded, Solvable
 from jaxlsq._layouts.ordering import Segments
@@ -77,8 +76,6 @@ class Source:
     def __post_init__(self) -> None:
         # Loops close over flat arrays. Given an axis of size 1, XLA may choose another layout and copy all the data.
         self._flat = jax.tree.map(lambda leaf: leaf if isinstance(leaf, Strips) else leaf.ravel(), self.rows)
-        order = None if self.segments is None else self.segments.order
-        self._flat_order: Array = None if order is None else order.ravel()
 
     @property
     def groups(self) -> int:
@@ -97,11 +94,8 @@ class Source:
         if every_target and self.plan.reads_in_place(p, choice.targets, not self.single, self.rows.weights is not None):
             longest = self.length if self.single else n
             ragged = Ragged(self._run, fits // self.groups, start, count, n, longest, self.length)
-            if self.segments is None or self.segments.is_sorted is None:
-                layout = InPlace(layout, ragged)
-            else:
-                gathered = dataclasses.replace(ragged, read=functools.partial(self._run, order=self.segments.order))
-                layout = InPlace(layout, ragged, gathered, self.segments.is_sorted.all())
+            is_sorted = None if self.segments is None else self.segments.is_sorted
+            layout = InPlace(layout, ragged, None if is_sorted is None else is_sorted.all())
         return Sharded(layout, dict(self.plan.row_axes)) if self.plan.row_axes else layout
 
     def _tiled(self, choice: Choice, start: Array, count: Array, block: int) -> Solvable:
@@ -121,22 +115,17 @@ class Source:
         per_step = min(most_tiles, max(1, block // (self.length * (p + choice.targets))))
         return Tiled(fetch, count, self.length, per_step, self.plan)
 
-    def _run(self, member: Array, row: Array, length: int, order: Array | None = None) -> Rows:
-        """One tile of whole rows, as a native call can read it: as they lie, or in the `order` given."""
-
-        def first_row(array: Array) -> Array:
-            return _flat_index(member, self.batch, array.shape[: len(self.batch)]).astype(jnp.int64) * n
+    def _run(self, member: Array, row: Array, length: int) -> Rows:
+        """One tile of whole rows as they lie, which a native call can read."""
 
         def take(flat: Array, array: Array) -> Array:
             if isinstance(flat, Strips):
                 return flat.run(row, length)[None]
-            size = math.prod(array.shape[len(self.batch) + 1 :])
-            if places is None or not size:
-                return cut(flat, (first_row(array) + row) * size, length * size).reshape(1, length, size)
-            return flat.reshape(-1, size).at[first_row(array) + places].get(mode="promise_in_bounds")[None]
+            rank = len(self.batch)
+            first = _flat_index(member, self.batch, array.shape[:rank]).astype(jnp.int64) * array.shape[rank] + row
+            size = math.prod(array.shape[rank + 1 :])
+            return cut(flat, first * size, length * size).reshape(1, length, size)
 
-        n = self.rows.X[0].shape[-2]
-        places: Array = None if order is None else stored(cut(self._flat_order, first_row(order) + row, length))
         X, y, weights, _ = jax.tree.map(take, self._flat, self.rows)
         return Rows(X, y, None if weights is None else weights[..., 0])
 

@@ -92,9 +92,8 @@ class InPlace(Solvable):
 
     tiles: Solvable
     fits: cpu_products.Ragged
-    # For groups whose order only the running program knows: the same fits read through it, and whether they need be.
-    gathered: cpu_products.Ragged | None = None
-    is_sorted: Array = None
+    # For groups whose order only the running program knows. Rows out of order are gathered into tiles.
+    is_sorted: Array | None = None
 
     def sum(self, terms: Terms, state: Any, model: Model) -> Any:
         return self.tiles.sum(terms, state, model)
@@ -106,10 +105,10 @@ class InPlace(Solvable):
         return self.tiles.depth()
 
     def products(self, centre: Array | None, model: Model) -> Sums:
-        if self.gathered is None:
-            return cpu_products.products(self.fits, centre, model)
-        ways = [functools.partial(cpu_products.products, fits, centre, model) for fits in (self.fits, self.gathered)]
-        return lax.cond(self.is_sorted, *ways)
+        in_place = functools.partial(cpu_products.products, self.fits, centre, model)
+        if self.is_sorted is None:
+            return in_place()
+        return lax.cond(self.is_sorted, in_place, lambda: self.tiles.products(centre, model))
 
 
 class TileTable(NamedTuple):
