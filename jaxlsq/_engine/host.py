@@ -28,7 +28,7 @@ from jaxlsq._layouts.layout import Kernel, State
 # Below this many elements a kernel takes less time than its dispatch, so all smaller calls may as well share it.
 SMALL = 1 << 10
 # Repair holds many temporaries, so its blocks are smaller by this factor. Smaller still, dispatch would dominate.
-AGAIN_SHARE = 4
+AGAIN_SMALLER = 4
 
 
 def run(job: Job, problem: Problem, state: State, labels: Array | None) -> Any:
@@ -80,7 +80,7 @@ def _again(again: Again, data: HostRows, design: Any, results: Any, plan: Plan) 
     fit, target = np.nonzero(flags)
     old = jax.tree.map(lambda leaf: leaf[:, None], pick(results, fit, target))
     state = State(jax.tree.map(lambda leaf: leaf[fit], design), old)
-    new = _each(again.kernel, data, fit, target, state, plan, plan.block // AGAIN_SHARE)
+    new = _each(again.kernel, data, fit, target, state, plan, plan.block // AGAIN_SMALLER)
     for whole, leaf in zip(*map(jax.tree.leaves, (results, new))):
         whole[fit, target % whole.shape[1]] = leaf[:, 0]
 

@@ -17,7 +17,7 @@ from jaxlsq._layouts.ordering import find_segments
 from jaxlsq._layouts.source import Choice, Source
 
 # Blocks of a multiple of this many fits leave vectorised kernels no remainder loop to compile.
-LANES = 64
+FITS_MULTIPLE = 64
 # No more than this share of the fits is done again at a time, so that the scratch stays a fraction of the input.
 AGAIN_SHARE = 8
 
@@ -57,8 +57,8 @@ class _Program:
     def run(self) -> Any:
         source, plan, fits = self.source, self.plan, math.prod(self.source.batch) * self.source.groups
         size = even_part(fits, fits_per_block(source.length, source.single, self.p, self.targets, plan.block, plan))
-        if LANES < size < fits:
-            size = min(-(-size // LANES) * LANES, fits // LANES * LANES)
+        if FITS_MULTIPLE < size < fits:
+            size = min(-(-size // FITS_MULTIPLE) * FITS_MULTIPLE, fits // FITS_MULTIPLE * FITS_MULTIPLE)
         # A CPU's small blocks share one queue. An accelerator finishes each block, and so keeps only what is asked for.
         span = fits if plan.serial else size
 

@@ -176,7 +176,7 @@ class _Kernel:
             weights = row_weights(tile, usable(tile, self.model), centre.dtype)[0]
             root = stored(jnp.sqrt(weights) if weighted else weights)
             tile = Rows(tile.X, tile.y, None, root[None] != 0)
-        about = Centre(centre[None, : self.p], centre[None, self.p :])
+        about = Centre.split(centre[None], self.p)
         Z, Y, ones = centred(tile, about, self.model._replace(drop=False))
         z = jnp.concatenate([Z[0], Y[0], jnp.broadcast_to(ones.T, (self.run, self.padded - self.width))], 1)
         z = stored(z * root[:, None] if weighted and root is not None else z)

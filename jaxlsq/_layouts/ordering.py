@@ -81,7 +81,7 @@ def _counting_sort(key: Array, size: int, plan: Plan) -> tuple[Array, Array]:
         return free, put(order, row, slot), get(free, get(key, row + 1))
 
     state = (start, jnp.zeros_like(key), start[key[0]])
-    return start, lax.fori_loop(jnp.int32(0), jnp.int32(len(key)), place, state)[1]
+    return start, loop(0, len(key), place, state)[1]
 
 
 def locate_tiles(tiles: Array, ends: Array, length: int) -> tuple[Array, Array]:

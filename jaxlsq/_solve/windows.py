@@ -25,6 +25,7 @@ from jaxlsq._input.words import minus, unflushed
 from jaxlsq._kernels.array_products import cross_products
 from jaxlsq._kernels.interface import across_fits, inner
 from jaxlsq._kernels.lanes import lanes_last
+from jaxlsq._kernels.native import get
 from jaxlsq._kernels.sums import Sums, add_about, heavier_centre, joint_mean, mean, shift
 from jaxlsq._kernels.tiles import columns, fused_sums, only, row_weights, usable
 from jaxlsq._solve.moments import result_centre, solve_final
@@ -125,7 +126,7 @@ def _scan(step: Callable[[Sums, Any], Sums], part: Sums, rows: Any, order: np.nd
 
     def body(carry: tuple[Sums, Any, Sums], indices: tuple[Array, Array]) -> tuple[tuple[Sums, Any, Sums], None]:
         def fetch(leaf: Array) -> Array:
-            return lax.dynamic_index_in_dim(leaf, indices[0], keepdims=False, allow_negative_indices=False)
+            return get(leaf, indices[0])
 
         def store(whole: Array, leaf: Array) -> Array:
             return lax.dynamic_update_slice_in_dim(
