@@ -6,7 +6,7 @@ A row is a vector, scaled by the root of its weight and padded with ones, whose 
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax.numpy as jnp
@@ -72,6 +72,18 @@ def products(fits: Ragged, centre: Array | None, model: Model) -> Sums:
         squares=jnp.stack([lower[:, j, j] for j in range(p, width)], 1),
         depth=jnp.minimum(fits.count, run) + jnp.minimum(runs, STRETCH + 2) + 2 * kernel.filtered,
     )
+
+
+def _in_two_chains(terms: Iterable[Array]) -> Array:
+    """Each addition of a chain waits for the one before, and one chain leaves the processor half idle."""
+    listed = list(terms)
+    return added(added(half) for half in (listed[::2], listed[1::2]) if half)
+
+
+def _only_rows(z: Array, first: Array, stop: Array) -> Array:
+    """Zero the rows from `stop` on, and then, wrapping round, those before `first`."""
+    size, zeros = jnp.int32(len(z)), jnp.zeros_like(z[0])
+    return loop(jnp.minimum(stop, size), size + first, lambda i, z: put(z, zeros, lax.rem(i, size)), z)
 
 
 @dataclasses.dataclass
@@ -170,9 +182,10 @@ class _Kernel:
         # A slice cannot overhang the array, so the last one starts early and masks the rows it gains.
         row = jnp.minimum(first, self.fits.rows - self.run)
         position = row + jnp.arange(self.run, dtype=jnp.int32)
-        tile = self.fits.read(member, row, self.run)._replace(present=((position >= first) & (position < stop))[None])
+        tile = self.fits.read(member, row, self.run)
         root, weighted = None, tile.weights is not None
         if self.filtered:
+            tile = tile._replace(present=((position >= first) & (position < stop))[None])
             weights = row_weights(tile, usable(tile, self.model), centre.dtype)[0]
             root = stored(jnp.sqrt(weights) if weighted else weights)
             tile = Rows(tile.X, tile.y, None, root[None] != 0)
@@ -180,8 +193,10 @@ class _Kernel:
         Z, Y, ones = centred(tile, about, self.model._replace(drop=False))
         z = jnp.concatenate([Z[0], Y[0], jnp.broadcast_to(ones.T, (self.run, self.padded - self.width))], 1)
         z = stored(z * root[:, None] if weighted and root is not None else z)
+        if not self.filtered:  # most runs gain no row, and a mask would cost them a fifth of their time
+            z = _only_rows(z, first - row, stop - row)
 
-        panels = [added(row[top:end, None] * row[:columns] for row in z) for top, end, columns in self.panels]
+        panels = [_in_two_chains(row[top:end, None] * row[:columns] for row in z) for top, end, columns in self.panels]
         apart = self.padded == self.width
         if root is None:
             return [*panels, added(z) if apart else None, None, None]
