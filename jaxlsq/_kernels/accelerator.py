@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq._input.types import Array
-from jaxlsq._kernels.lanes import Judge, cleared, einsum, eliminate_step, index, lanes_first, lanes_last
-from jaxlsq._kernels.native import loop
+from jaxlsq._kernels.lanes import Judge, einsum, index, judge_row, lanes_first, lanes_last
+from jaxlsq._kernels.native import cut, get, loop
 from jaxlsq._kernels.plan import even_part
 
 # Up to this many columns or targets the fits are a lane axis, and a matrix is eliminated in one panel.
@@ -50,8 +50,11 @@ def eliminate(matrix: Array, judge: Judge) -> tuple[Array, Array]:
     def within(rows: Array, first: Array, verdicts: Array) -> tuple[Array, Array]:
         def step(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             rows, verdicts = state
-            unit, multipliers, verdicts = eliminate_step(rows, verdicts, j, first, judge)
-            updated = cleared(rows, 1, first + j) - multipliers[:, None] * unit
+            row = get(rows, j)
+            unit, verdicts = judge_row(row, verdicts, first + j, judge)
+            # The verdict is read back, so that XLA computes the tests once and not for every entry below.
+            multipliers = cut(row, first, panel) * jnp.maximum(get(verdicts, first + j), 0)
+            updated = jnp.where(index(rows, 1) == first + j, 0, rows) - multipliers[:, None] * unit
             return jnp.where(index(rows, 0) > j, updated, rows), verdicts
 
         return loop(0, panel, step, (rows, verdicts))

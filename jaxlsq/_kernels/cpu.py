@@ -5,20 +5,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxlsq._input.types import Array
 from jaxlsq._kernels import accelerator
-from jaxlsq._kernels.lanes import FEW_TERMS, Judge, cleared, eliminate_step, lanes_first, lanes_last
+from jaxlsq._kernels.lanes import FEW_TERMS, Judge, index, judge_row, lanes_first, lanes_last
 from jaxlsq._kernels.native import added, cut, get, in_order, loop, native, put, stored
 from jaxlsq._kernels.steps import in_steps
 
 # The fits that are solved at a time, up to each number of columns. A matrix of them stays near 100 KB.
-LANES = {5: 256, 7: 128, FEW_TERMS: 64, 40: 16}
+LANES = {5: 256, 7: 128, FEW_TERMS: 64, 28: 32}
 # A wider fit is solved alone, with its rows as the vectors. Beyond this size its matrix leaves the cache, and
 # eliminating panels with a matmul is faster.
 WIDEST = 320
 # Products of more terms than this are added in a loop, to keep the code small.
 WRITTEN_OUT = 9
+# The finished rows that are subtracted from a new one at a time.
+CHUNK = 4
 
 
 def across_fits(function: Callable[..., Any], p: int, k: int, arguments: Any, axis: int) -> Any:
@@ -60,16 +63,28 @@ def eliminate(matrix: Array, judge: Judge) -> tuple[Array, Array]:
     if len(matrix) > WIDEST:
         return accelerator.eliminate(matrix, judge)
 
+    m, column = len(matrix), index(matrix[0], 0)
+
     def step(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        matrix, verdicts = state
-        unit, multipliers, verdicts = stored(eliminate_step(matrix, verdicts, j, 0, judge))
+        """Row j loses its multiples of the finished rows, which are only read. The others are still zeros."""
+        finished, verdicts = state
+        multiples = stored(get(finished, j, 1) * jnp.maximum(verdicts, 0))
 
-        def update(i: Array, matrix: Array) -> Array:
-            return put(matrix, cleared(get(matrix, i), 0, j) - get(multipliers, i) * unit, i)
+        def subtract(number: Array, row: Array) -> Array:
+            first = number * CHUNK
+            rows, factors = cut(finished, first, CHUNK), cut(multiples, first, CHUNK)
+            for i in range(CHUNK):
+                row -= factors[i] * jnp.where((column >= j) | (column <= first + i), rows[i], 0)
+            return row
 
-        return loop(j + 1, len(matrix), update, matrix), verdicts
+        row = jnp.where(column >= j, get(matrix, j), 0)
+        row = subtract(0, row) if m <= CHUNK else loop(0, lax.div(j + (CHUNK - 1), jnp.int32(CHUNK)), subtract, row)
+        unit, verdicts = judge_row(stored(row), verdicts, j, judge)
+        return put(finished, unit, j), verdicts
 
-    return _native_if_alone(len(matrix), lambda: loop(0, len(matrix), step, (matrix, jnp.zeros_like(matrix[:, 0]))))
+    room = jnp.zeros_like(matrix, shape=(m + -m % CHUNK, *matrix.shape[1:]))
+    finished, verdicts = _native_if_alone(m, lambda: loop(0, m, step, (room, room[:, 0])))
+    return finished[:m], verdicts[:m]
 
 
 def _native_if_alone(size: int, function: Callable[[], Any]) -> Any:

@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxlsq._input.types import Array
 from jaxlsq._kernels import double_word as dw
-from jaxlsq._kernels.native import cut, get, put
+from jaxlsq._kernels.native import get, put
 
 # Sums of up to this many terms are written out.
 FEW_TERMS = 20
@@ -87,18 +87,8 @@ def add_diagonal(matrix: Array, values: Array) -> Array:
     return jnp.where(index(matrix, 0) == index(matrix, 1), matrix + values, matrix)
 
 
-def cleared(values: Array, axis: int, j: Array) -> Array:
-    return jnp.where(index(values, axis) == j, 0, values)
-
-
-def eliminate_step(rows: Array, verdicts: Array, i: Array, first: Any, judge: Judge) -> tuple[Array, Array, Array]:
-    """Judge row i of `rows`, which start at row `first` of their matrix.
-
-    Gives that row with 1 for its pivot, the multiple of it that each of `rows` has to lose, and the verdicts.
-    """
-    row, j = get(rows, i), first + i
+def judge_row(row: Array, verdicts: Array, j: Array, judge: Judge) -> tuple[Array, Array]:
+    """Row j with 1 for its pivot, and the verdicts with its own."""
     unit = jnp.where(index(row, 0) == j, 1, row)
     verdict = judge(jnp.where(index(row, 0) <= j, unit, 0), get(row, j), row, how_many(verdicts > 0))
-    verdicts = put(verdicts, verdict, j)
-    # Read back, so that XLA computes the tests once and not for every entry below.
-    return unit, cut(row, first, len(rows)) * jnp.maximum(get(verdicts, j), 0), verdicts
+    return unit, put(verdicts, verdict, j)
