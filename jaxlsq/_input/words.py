@@ -106,10 +106,12 @@ def unflushed(values: Array, work: np.dtype) -> Array:
     size = bits & np.iinfo(integer).max
     if kind.bits < 8 * work.itemsize:
         small = jnp.where(bits < 0, -size, size).astype(work) * float(kind.smallest_subnormal)
-    else:
-        # Large enough to outlast a weight below 1, yet lost in the rounding of any data that is not refused as faint.
-        small = jnp.where(size > 0, work.type(np.finfo(work).tiny * 2 ** (np.finfo(work).nmant // 3)), work.type(0))
-    return jnp.where(size < 1 << kind.nmant, small, values.astype(work))
+        return jnp.where(size < 1 << kind.nmant, small, values.astype(work))
+    # Large enough to outlast a weight below 1, yet lost in the rounding of any data that is not refused as faint.
+    small = np.asarray(np.finfo(work).tiny * 2 ** (np.finfo(work).nmant // 3), values.dtype).view(integer)
+    # Chosen among integers, which a CPU does while it is busy with floats.
+    bits = jnp.where((size > 0) & (size < 1 << kind.nmant), small, bits)
+    return lax.bitcast_convert_type(bits, values.dtype).astype(work)
 
 
 unflushed.defjvp(lambda work, primals, tangents: (unflushed(primals[0], work), tangents[0].astype(work)))
