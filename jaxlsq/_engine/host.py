@@ -10,25 +10,28 @@ import jax
 import numpy as np
 
 from jaxlsq._engine import host_block
-from jaxlsq._engine.blocks import bucket, host_plan, in_blocks
-from jaxlsq._engine.host_block import Shape, Streamed
+from jaxlsq._engine.blocks import bucket, host_plan, in_blocks, padded, slices
+from jaxlsq._engine.host_block import Shape
 from jaxlsq._engine.job import Again, Job, fits_per_block
 from jaxlsq._engine.one_design import with_one_design
 from jaxlsq._engine.sealed import own_settings
 from jaxlsq._engine.staging import HostRows
+from jaxlsq._engine.streamed import Streamed
 from jaxlsq._engine.unsealed import run_open
 from jaxlsq._input.problem import Problem
 from jaxlsq._input.types import FLOAT32, Array, Model
 from jaxlsq._input.words import is_float, narrow_codes
 from jaxlsq._kernels.plan import Plan, group_tile, longest_tile
 from jaxlsq._kernels.steps import pick
-from jaxlsq._layouts.grouping import Grouping, group_rows
+from jaxlsq._layouts.grouping import Grouping, group_rows, is_panel
 from jaxlsq._layouts.layout import Kernel, State
 
 # Below this many elements a kernel takes less time than its dispatch, so all smaller calls may as well share it.
 SMALL = 1 << 10
 # Repair holds many temporaries, so its blocks are smaller by this factor. Smaller still, dispatch would dominate.
 AGAIN_SMALLER = 4
+# Reading a table by stretches pays if it has more than so many, and each saves so many scattered reads per group.
+FEWEST_STRETCHES, FEWEST_READS = 2, 64
 
 
 def run(job: Job, problem: Problem, state: State, labels: Array | None) -> Any:
@@ -40,7 +43,10 @@ def run(job: Job, problem: Problem, state: State, labels: Array | None) -> Any:
     state = jax.tree.map(lambda leaf: leaf.astype(model.work, copy=False) if is_float(leaf.dtype) else leaf, state)
     if job.reads == "line":
         return _in_line(job.kernel, problem._replace(model=model), state, labels)
-    grouping = None if problem.codes is None else group_rows(problem.codes.ravel(), model.num_groups or 1)
+    grouping = None
+    if problem.codes is not None:
+        stretch = _stretch(job, problem, plan)
+        grouping = group_rows(problem.codes.ravel(), model.num_groups or 1, stretch and stretch.rows)
 
     def of_members(job: Job, X: Any, y: Any, others: Any) -> Any:
         own = problem._replace(X=X, y=y, weights=others[0], batch=problem.batch[: y[0].ndim - 2])
@@ -66,7 +72,11 @@ def _run(job: Job, problem: Problem, state: State, grouping: Grouping | None, mo
         return np.broadcast_to(leaf, shape + leaf.shape[len(shape) :]).reshape(data.fits, *leaf.shape[len(shape) :])
 
     state, size = jax.tree.map(by_fit, state), job.targets_per_block(data.n, data.p, data.k, plan)
-    results = _each(job.kernel, data, np.arange(data.fits), size, state, plan, plan.block)
+    if grouping is not None and len(grouping.bounds) > 1 and (stretch := _stretch(job, problem, plan)):
+        everywhere = Streamed(data, np.arange(data.fits), grouping.cuts, slice(0, data.k), stretch)
+        results = in_blocks(lambda _: _stream(job.kernel, everywhere, state), slices(data.fits, data.fits), [data.fits])
+    else:
+        results = _each(job.kernel, data, np.arange(data.fits), size, state, plan, plan.block)
     if job.again is not None:
         _again(job.again, data, state.design, results, plan)
     return jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), results)
@@ -97,14 +107,34 @@ def _each(kernel: Kernel, data: HostRows, fits: np.ndarray, targets: Any, state:
         )
         chosen = targets[part] if isinstance(targets, np.ndarray) else columns
         if count[part.start] <= shape.rows:
-            return host_block.run(kernel, data, fits[part], 0, count[part], chosen, own, shape, data.model)
-        with own_settings(), jax.core.eval_context():
-            return kernel(Streamed(data, fits[part], chosen, shape._replace(fits=1)), own, data.model)
+            skip = np.zeros_like(count[part])
+            return host_block.run(kernel, data, fits[part], skip, count[part], chosen, own, shape, data.model)
+        cuts = np.append(np.arange(0, count[part.start], shape.rows), count[part.start])[:, None]
+        return _stream(kernel, Streamed(data, fits[part], cuts, chosen, shape._replace(fits=1)), own)
 
     # The last block of targets overlaps its neighbour, so all have one shape.
     firsts = [min(first, k - size) for first in range(0, k, size)]
     places = [(part, slice(first, first + size)) for part in _parts(count, shape) for first in firsts]
     return in_blocks(run_block, places, (len(fits), k))
+
+
+def _stretch(job: Job, problem: Problem, plan: Plan) -> Shape | None:
+    """A block that holds all groups' rows in a stretch of the table, if that pays should they be out of order.
+
+    Gathering whole groups instead misses the cache at every row.
+    """
+    (n, p, k), fits = problem.sizes, bucket(problem.model.num_groups or 1, 4)
+    rows = bucket(plan.block // (p + k), 4)
+    length = group_tile(rows, fits, p + k)
+    most_fits = min(rows * len(problem.X) // FEWEST_READS, fits_per_block(length, False, p, k, 4 * plan.block, plan))
+    if n <= FEWEST_STRETCHES * rows or fits > most_fits or job.targets_per_block(n, p, k, plan) < k:
+        return None
+    return None if is_panel(problem.codes.ravel()) else Shape(fits, rows, length, False, plan)
+
+
+def _stream(kernel: Kernel, layout: Streamed, state: State) -> Any:
+    with own_settings(), jax.core.eval_context():
+        return kernel(layout, jax.tree.map(lambda leaf: padded(leaf, layout.shape.fits), state), layout.data.model)
 
 
 def _shape(count: np.ndarray, p: int, k: int, plan: Plan, block: int) -> Shape:

@@ -57,7 +57,7 @@ class HostRows:
     def __init__(self, problem: Problem, model: Model, grouping: Grouping | None = None) -> None:
         self.model, self.grouping, self.batch = model, grouping, problem.batch
         self.n, self.p, self.k = problem.sizes
-        self.fits = math.prod(self.batch) if grouping is None else len(grouping.bounds) - 1
+        self.fits = math.prod(self.batch) if grouping is None else grouping.cuts.shape[1]
         self._buffers = threading.local()
         X = self._matrix(0, problem.X)
         apart = 1 < len(problem.X) <= MOST_STRIPS and max(X.counts) == 1
@@ -78,14 +78,14 @@ class HostRows:
 
     @functools.cached_property
     def _counts(self) -> np.ndarray:
-        return np.full(self.fits, self.n) if self.grouping is None else np.diff(self.grouping.bounds)
+        return np.full(self.fits, self.n) if self.grouping is None else self.grouping.cuts[-1]
 
     def count(self, fits: np.ndarray) -> np.ndarray:
         """The number of rows of each fit, usable or not."""
         return self._counts[fits]
 
     def stage(
-        self, fits: np.ndarray, skip: int, count: np.ndarray, targets: slice | np.ndarray, capacity: int
+        self, fits: np.ndarray, skip: np.ndarray, count: np.ndarray, targets: slice | np.ndarray, capacity: int
     ) -> tuple[Block, int]:
         """`count` rows of each fit from row `skip` on, end to end, with room for `capacity` rows.
 
@@ -96,12 +96,12 @@ class HostRows:
         read: functools.partial[np.ndarray]
         if self.grouping is None:
             lead: tuple[int, ...] = (len(fits), int(count[0]))
-            read = functools.partial(self._from_stack, fits, neighbours, slice(skip, skip + lead[1]))
-            first_row = int(fits[0]) * self.n + skip if neighbours else None
+            read = functools.partial(self._from_stack, fits, neighbours, slice(skip[0], skip[0] + lead[1]))
+            first_row = int(fits[0] * self.n + skip[0]) if neighbours else None
         else:
-            lead, rows = (int(count.sum()),), self._group_rows(fits, neighbours, skip, count)
-            read = functools.partial(_from_rows, rows)
-            first_row = int(rows.start) if isinstance(rows, slice) else None
+            lead, rows = (int(count.sum()),), self.grouping.rows(fits, skip, count)
+            read = functools.partial(_from_rows, rows, _dense_span(rows))
+            first_row = int(rows.start) if isinstance(rows, slice) and isinstance(targets, slice) else None
 
         total = math.prod(self.batch) * self.n
         early = 0 if first_row is None or total < capacity else max(first_row + capacity - total, 0)
@@ -140,7 +140,13 @@ class HostRows:
         return buffers[name][:size].view(dtype)
 
     def _from_stack(
-        self, fits: np.ndarray, neighbours: bool, rows: slice, piece: np.ndarray, columns: slice | np.ndarray
+        self,
+        fits: np.ndarray,
+        neighbours: bool,
+        rows: slice,
+        piece: np.ndarray,
+        columns: slice | np.ndarray,
+        _: np.ndarray,
     ) -> np.ndarray:
         """(fits or 1, rows, columns). Neighbouring fits are a view wherever the strides allow one."""
         batch = piece.shape[:-2]
@@ -154,24 +160,26 @@ class HostRows:
             return piece[(*member, rows, columns)]
         return piece.swapaxes(-1, -2)[(*member, columns[:, 0], rows)][..., None]
 
-    def _group_rows(self, fits: np.ndarray, neighbours: bool, skip: int, count: np.ndarray) -> slice | np.ndarray:
-        assert self.grouping is not None
-        start = self.grouping.bounds[fits] + skip
-        if neighbours:
-            rows = slice(start[0], start[-1] + count[-1])
-        else:
-            rows = np.repeat(start - (np.cumsum(count) - count), count) + np.arange(count.sum())
-        return rows if self.grouping.order is None else self.grouping.order[rows].astype(np.intp)
+
+def _dense_span(rows: slice | np.ndarray) -> slice:
+    """The rows from the first of these to the last, if these are most of them, and else none."""
+    span = slice(0, 0) if isinstance(rows, slice) or not len(rows) else slice(rows.min(), rows.max() + 1)
+    return span if isinstance(rows, slice) or span.stop - span.start <= 2 * len(rows) else slice(0, 0)
 
 
-def _from_rows(rows: slice | np.ndarray, piece: np.ndarray, columns: slice | np.ndarray) -> np.ndarray:
+def _from_rows(
+    rows: slice | np.ndarray, span: slice, piece: np.ndarray, columns: slice | np.ndarray, room: np.ndarray
+) -> np.ndarray:
+    """(rows, columns), which is `room` itself if they could be gathered straight into it."""
     if not isinstance(columns, slice):
-        return piece[rows, columns][:, None]
+        return piece[np.r_[rows], columns][:, None]
     piece = piece[:, columns]
     # `take` is the fastest gather, but it would first copy the whole of an array with gaps.
     if isinstance(rows, slice) or not piece.flags.c_contiguous:
         return piece[rows]
-    return piece.take(rows, 0, mode="clip")
+    # Read in order, a span reaches the cache several times as fast as when its rows are asked for one by one.
+    np.asarray(piece[span]).reshape(-1).view(np.uint8)[::ALIGNMENT].max(initial=0)
+    return piece.take(rows, 0, room if _is_plain(piece, room.dtype) and room.flags.c_contiguous else None, "clip")
 
 
 def _copy_piece(
@@ -188,11 +196,11 @@ def _copy_piece(
         start, stop = max(columns.start, first), min(columns.stop, first + size)
         if start >= stop:
             return
-        values = read(piece, slice(start - first, stop - first))
         views = [view[..., start - columns.start : stop - columns.start] for view in views]
+        values = read(piece, slice(start - first, stop - first), views[0])
     else:
         mask = ((columns >= first) & (columns < first + size))[..., None]
-        values = read(piece, np.clip(columns - first, 0, size - 1))
+        values = read(piece, np.clip(columns - first, 0, size - 1), views[0])
     plain = words == 1 and type(values) is np.ndarray and values.dtype.kind != "V"
     parts = (values,) if plain else to_words(values, views[0].dtype, words)
     for view, part in zip(views, (*parts, 0, 0)):

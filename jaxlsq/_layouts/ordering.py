@@ -1,5 +1,6 @@
 """Where each group's rows are, found on the device."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -27,13 +28,13 @@ def running_total(values: Array, plan: Plan) -> Array:
     return lax.scan(lambda total, value: (total + value,) * 2, jnp.zeros((), values.dtype), values)[1]
 
 
-def _count_below(ascending: Array, limits: Array) -> Array:
+def _count_below(ascending: Array, limits: Array, key: Callable[[Array], Array] = jnp.asarray) -> Array:
     """`searchsorted`, a binary digit at a time. JAX's own maps a `scan`, which its coming form of that refuses."""
     digits = len(ascending).bit_length()
 
     def step(digit: Array, count: Array) -> Array:
         more = count + (1 << (digits - 1 - digit))
-        below = (more <= len(ascending)) & (ascending.at[more - 1].get(mode="clip") < limits)
+        below = (more <= len(ascending)) & (key(ascending.at[more - 1].get(mode="clip")) < limits)
         return jnp.where(below, more, count)
 
     return loop(0, digits, step, jnp.zeros_like(limits))
@@ -41,21 +42,24 @@ def _count_below(ascending: Array, limits: Array) -> Array:
 
 def segments(codes: Array, num_groups: int, plan: Plan) -> Segments:
     """Sort rows (N,) by code. Codes outside 0 … num_groups − 1 belong to no group."""
-    key = codes.astype(jnp.int32)
-    key = jnp.where((key.astype(codes.dtype) == codes) & (key >= 0) & (key < num_groups), key, num_groups)
-    rows = jnp.arange(len(key), dtype=jnp.int32)
 
-    def already_sorted(key: Array) -> tuple[Array, Array]:
-        return _count_below(key, jnp.arange(num_groups + 1, dtype=jnp.int32)), rows
+    def keys(codes: Array) -> Array:
+        """Computed by each reader, since storing them would take longer than finding that they are sorted."""
+        key = codes.astype(jnp.int32)
+        return jnp.where((key.astype(codes.dtype) == codes) & (key >= 0) & (key < num_groups), key, num_groups)
 
-    def sort(key: Array) -> tuple[Array, Array]:
+    def already_sorted(codes: Array) -> tuple[Array, Array]:
+        bounds = _count_below(codes, jnp.arange(num_groups + 1, dtype=jnp.int32), keys)
+        return bounds, jnp.arange(len(codes), dtype=jnp.int32)
+
+    def sort(codes: Array) -> tuple[Array, Array]:
         if plan.serial:
-            return _counting_sort(key, num_groups + 1, plan)
-        key, order = lax.sort_key_val(key, rows)
+            return _counting_sort(keys(codes), num_groups + 1, plan)
+        key, order = lax.sort_key_val(keys(codes), jnp.arange(len(codes), dtype=jnp.int32))
         return already_sorted(key)[0], order
 
-    is_sorted = (key[1:] >= key[:-1]).all()
-    bounds, order = lax.cond(is_sorted, already_sorted, sort, key)
+    is_sorted = (keys(codes[1:]) >= keys(codes[:-1])).all()
+    bounds, order = lax.cond(is_sorted, already_sorted, sort, codes)
     return Segments(bounds[:-1], jnp.diff(bounds), order, is_sorted[None])
 
 

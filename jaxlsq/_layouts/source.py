@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxlsq._input.types import Array, Rows
 from jaxlsq._kernels.cpu_products import Ragged
-from jaxlsq._kernels.native import cut
+from jaxlsq._kernels.native import cut, stored
 from jaxlsq._kernels.plan import Plan
 from jaxlsq._layouts.layout import Sharded, Solvable
 from jaxlsq._layouts.ordering import Segments
@@ -155,7 +155,9 @@ class Source:
             if order is None:
                 return self._slices(array, member, start, length, column, width)
             rows = self._slices(order[..., None], member, start, length, jnp.zeros_like(member), 1)[..., 0]
-            return jax.vmap(lambda row: self._slices(array, member, row, 1, column, width)[:, 0], 1, 1)(rows)
+            gathered = jax.vmap(lambda row: self._slices(array, member, row, 1, column, width)[:, 0], 1, 1)(rows)
+            # A CPU waits for many cache misses at once only in a loop that does nothing else.
+            return stored(gathered) if self.plan.serial else gathered
 
         present = (position >= first[:, None]) & (position < end[:, None])
         return self._gather(take, target, targets)._replace(present=present)

@@ -11,10 +11,9 @@ import numpy as np
 from jaxlsq._input.encodings import is_arrow_float16, nan_as_null, unwrapped, without_categories
 from jaxlsq._input.numeric import as_numbers, from_objects, python_values
 from jaxlsq._kernels.workers import in_parallel
+from jaxlsq._layouts.grouping import PROBE_ROWS
 from jaxlsq._tables.frames import Name, Series, new_series, take
 
-# The rows that are looked at to guess whether equal keys lie together.
-PROBE_ROWS = 1024
 # Coding only the first row of each run of equal keys pays from about this length of run.
 MIN_RUN = 4
 # Rows that one worker searches for the ends of runs.

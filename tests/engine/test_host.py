@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from jaxlsq import Status, fit, fit_groups
+from jaxlsq import Status, fit, fit_groups, moments
 from tests.oracle import digits, exact_fit
 from tests.problems import assert_same_fits, compilations, healthy, plain_params
 
@@ -143,3 +143,34 @@ def test_the_input_is_never_copied_whole():
     finally:
         tracemalloc.stop()
     assert peak < y.nbytes
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("options", ["plain", "gaps", "weights"])
+def test_scattered_groups_read_by_stretches_are_the_sorted_groups(options, platform, engine, rng):
+    X, y = healthy(rng, 9000, 3)
+    codes = rng.choice([-1, 0, 1, 2, 3, 5, 6], 9000, p=[0.1, 0.5, 0.1, 0.1, 0.1, 0.098, 0.002])
+    codes[:4000][codes[:4000] == 3] = -1  # a group that starts late
+    X[codes == 1, 2] = X[codes == 1, 0] + 1e-6 * X[codes == 1, 2]  # needs repair
+    middle = np.flatnonzero(codes == 2)[np.sum(codes == 2) // 2 + np.arange(-20, 20)]
+    X[:, 1] += 1e6
+    X[middle, 1] = np.nan if options == "gaps" else 0  # so the rows that are sampled give a poor centre
+    weights = rng.random(9000) * (X[:, 1] != 0) if options == "weights" else None
+    missing = "drop" if options == "gaps" else "propagate"
+
+    def both(rows):
+        arrays, own = (X[rows], y[rows], codes[rows]), None if weights is None else weights[rows]
+        return [
+            fit_groups(*arrays, weights=own, missing=missing, cov="HC3"),
+            moments(*arrays[:2], groups=arrays[2], weights=own, missing=missing).solve(),
+        ]
+
+    expected = both(np.argsort(codes, kind="stable"))
+    engine.use(platform, block=BLOCK)
+    found = both(slice(None))
+    assert np.sum(codes[:1024] >= 0) in engine.host_blocks
+    assert_same_fits(found[0], expected[0], rtol=1e-9)
+    np.testing.assert_allclose(found[0].stderr, expected[0].stderr, rtol=1e-6)
+    np.testing.assert_array_equal(found[1].status, expected[1].status)
+    good = expected[1].status == Status.OK
+    np.testing.assert_allclose(found[1].params[good], expected[1].params[good], rtol=1e-8)
