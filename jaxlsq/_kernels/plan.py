@@ -13,7 +13,7 @@ NARROW = 17
 # What finishing a tile and adding it to its fit costs, in rows.
 TILE_OVERHEAD = 25
 # The cores that array operations need to match one native call, up to each number of columns of [X, y].
-NATIVE_WORTH = {4: 0.5, 10: 1, 40: 2, 320: 3}
+NATIVE_WORTH = {4: 0.5, 10: 1, 160: 2, 320: 1}
 # They need so many times as many for groups and long fits, which they have to gather into tiles.
 GATHERED_WORTH = 3
 # More targets than this, and than there are columns, are better read as the vector axis.
