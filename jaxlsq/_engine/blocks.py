@@ -14,8 +14,9 @@ from jaxlsq._kernels.plan import Plan
 from jaxlsq._kernels.steps import whole_shape
 from jaxlsq._kernels.workers import in_parallel
 
-# XLA prefers vectors of half this width. Only an outermost `jit` takes options, so a caller's cannot have them.
-WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+# XLA prefers vectors of half this width, and would split operations among cores that have blocks of their own. Only an
+# outermost `jit` takes options, so a caller's cannot have them.
+OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 # Results of up to this many elements are copied together sooner than they are fetched one by one.
 WORTH_PACKING = 1 << 15
 # The sums and results of a block are allocated anew for each, and are quick to touch only while they stay small.
@@ -59,10 +60,10 @@ def _compiler() -> Callable[..., Any]:
         return pack(results) if sum(leaf.size for leaf in jax.tree.leaves(results)) <= WORTH_PACKING else results
 
     try:
-        jax.jit(lambda: (), compiler_options=WIDE_VECTORS).lower().compile()
-    except jax.errors.JaxRuntimeError:  # an XLA that has dropped the option is only slower
+        jax.jit(lambda: (), compiler_options=OPTIONS).lower().compile()
+    except jax.errors.JaxRuntimeError:  # an XLA that has dropped an option is only slower
         return jax.jit(packed, static_argnums=(0, 1))
-    return jax.jit(packed, static_argnums=(0, 1), compiler_options=WIDE_VECTORS)
+    return jax.jit(packed, static_argnums=(0, 1), compiler_options=OPTIONS)
 
 
 def in_blocks(block: Callable[..., Any], places: Sequence[tuple[slice, ...]], totals: Sequence[int]) -> Any:

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlsq._engine.blocks import bucket, call, host_plan, in_blocks, slices
+from jaxlsq._engine.blocks import bucket, call, in_blocks, slices
 from jaxlsq._engine.derivatives.from_sums import harmless, tangents_from_sums
 from jaxlsq._engine.derivatives.trees import is_zero, jvp_of, moving, with_tangents
 from jaxlsq._engine.devices import map_batch
 from jaxlsq._engine.per_fit import FEWEST_FITS
-from jaxlsq._engine.sealed import lenient, sealed
+from jaxlsq._engine.sealed import default_plan, lenient, sealed
 from jaxlsq._input.arrays import is_jax, namespace
 from jaxlsq._input.types import Array, Model, Rows
 from jaxlsq._kernels.lanes import lanes_first, lanes_last
@@ -163,7 +163,10 @@ def _finish_all(run: Runner, plan: Plan, options: Options, series: Panel) -> Any
 
 def each_window(options: Options, series: Panel) -> Any:
     """The finished windows (*batch, n, ...), in NumPy for NumPy data."""
-    return _sealed_windows(options, series) if is_jax(series) else _finish_all(_on_host, host_plan(), options, series)
+    if is_jax(series):
+        return _sealed_windows(options, series)
+    plan = default_plan()  # every row has sums and a result, so a block is no larger than a step
+    return _finish_all(_on_host, plan._replace(block=min(plan.block, plan.host_block)), options, series)
 
 
 def _finish_on_device(plan: Plan, options: Options, series: Panel) -> Any:

@@ -24,8 +24,8 @@ from jaxlsq._input.types import Array, Centre, Model, Rows, Words
 from jaxlsq._input.words import minus, unflushed
 from jaxlsq._kernels.array_products import cross_products
 from jaxlsq._kernels.interface import across_fits, inner
-from jaxlsq._kernels.lanes import lanes_last
-from jaxlsq._kernels.native import get
+from jaxlsq._kernels.lanes import lanes_first, lanes_last
+from jaxlsq._kernels.native import get, put
 from jaxlsq._kernels.sums import Sums, add_about, heavier_centre, joint_mean, mean, shift
 from jaxlsq._kernels.tiles import columns, fused_sums, only, row_weights, usable
 from jaxlsq._solve.moments import result_centre, solve_final
@@ -121,29 +121,6 @@ def no_rows(like: Array, p: int, k: int, dtype: Any) -> Sums:
     return Sums(jnp.zeros_like(like, jnp.int32), *sums)
 
 
-def _scan(step: Callable[[Sums, Any], Sums], part: Sums, rows: Any, order: np.ndarray, slots: np.ndarray) -> Sums:
-    """The part after each of the rows (C, ...) in `order`, stored at `slots` of (..., C × lanes)."""
-
-    def body(carry: tuple[Sums, Any, Sums], indices: tuple[Array, Array]) -> tuple[tuple[Sums, Any, Sums], None]:
-        def fetch(leaf: Array) -> Array:
-            return get(leaf, indices[0])
-
-        def store(whole: Array, leaf: Array) -> Array:
-            return lax.dynamic_update_slice_in_dim(
-                whole, leaf.reshape(-1, lanes), indices[1], 1, allow_negative_indices=False
-            )
-
-        # Each step fetches the next one's row. XLA:CPU would fuse the slice into the arithmetic, and not vectorise it.
-        part = step(*carry[:2])
-        return (part, jax.tree.map(fetch, rows), jax.tree.map(store, carry[2], part)), None
-
-    # Stored as matrices, the one shape that XLA:CPU can slice for the solver without dividing indices.
-    lanes, first = len(part.count), jax.tree.map(lambda leaf: leaf[order[0]], rows)
-    room = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, shape=(leaf.size // lanes, len(order) * lanes)), part)
-    (*_, parts), _ = lax.scan(body, (part, first, room), (np.roll(order, -1), slots * lanes))
-    return jax.tree.map(lambda whole, leaf: whole.reshape(*leaf.shape[:-1], whole.shape[1]), parts, part)
-
-
 def chunk_totals(rows: Rows, position: Array, window: Window, model: Model) -> Sums:
     """For rows and their positions (lanes, C): those of each chunk's last series, weighted as of its last row."""
     work, age = np.dtype(model.work), np.arange(position.shape[1], dtype=np.int32)[::-1]
@@ -219,26 +196,39 @@ def each_window(
         return _add_row(part, before(row, window.rows - length - i, position[:, 0]))
 
     middle = lax.fori_loop(0, window.rows % length, add_remainder, middle)
-    # The window that ends at slot i starts at slot i + 1 of `earlier`, so the scan starts with a row that is absent.
+    # The window that ends at slot i starts at slot i + 1 of `earlier`, so the last suffix gains a row that is absent.
     distance = jnp.where(slot > 0, window.rows - slot, np.iinfo(np.int32).max)
     head = before(jax.tree.map(lambda leaf: leaf[:-1], earlier), distance, position[:, :1])
-    suffixes = _scan(_add_row, middle, head, np.roll(slot[::-1], 1), slot[::-1])
+    p, k = len(middle.second), len(middle.squares)
 
-    def step(prefix: Sums, row: tuple[Row, Array]) -> Sums:
-        return _add_row(_carried(prefix, row[1] > 0, window.decay(jnp.int32(1), work)), row[0])
+    def grow_backwards(suffix: Sums, i: Array) -> tuple[Sums, Sums]:
+        row = jax.tree.map(lambda leaf: get(leaf, (i + 1) % length), head)
+        return (across_fits(_add_row, model, p, k, suffix, row, axis=-1),) * 2
 
-    own = _in_lanes(rows, position >= 0, 1, model), position.T
-    prefixes = _scan(step, jax.tree.map(jnp.zeros_like, middle), own, slot, slot)
-    decay = None if window.rate is None else jnp.repeat(window.decay(slot + 1, work), len(position))
-    sides = Sides(suffixes, prefixes, (position > slot).T.ravel(), decay)
-    extra = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1).reshape(position.size, *leaf.shape[2:]), extra)
-    results = finish(sides, extra, window, model)
+    def advance(prefix: Sums, row: Row, position: Array) -> Sums:
+        return _add_row(_carried(prefix, position > 0, window.decay(jnp.int32(1), work)), row)
 
-    def by_row(leaf: Array) -> Array:
-        leaf = leaf.reshape(*leaf.shape[:-1], *position.T.shape)
-        return jnp.moveaxis(leaf, (-1, -2), (0, 1)).reshape(position.size, *leaf.shape[:-2])
+    @jax.jit  # traced once, for its shapes and for the loop
+    def at_slot(prefix: Sums, i: Array) -> tuple[Sums, Any]:
+        suffix, row, place, given = jax.tree.map(lambda leaf: get(leaf, i), by_slot)
+        prefix = across_fits(advance, model, p, k, prefix, row, place, axis=-1)
+        decay = None if window.rate is None else jnp.broadcast_to(window.decay(i + 1, work), place.shape)
+        return prefix, lanes_first(finish(Sides(suffix, prefix, place > i, decay), given, window, model))
 
-    return jax.tree.map(by_row, results)
+    def grow_forwards(state: tuple[Sums, Any], i: Array) -> tuple[tuple[Sums, Any], None]:
+        prefix, found = at_slot(state[0], i)
+        return (prefix, jax.tree.map(lambda whole, part: put(whole, part, i, axis=1), state[1], found)), None
+
+    suffixes = lax.scan(grow_backwards, middle, slot, reverse=True)[1]
+    own = _in_lanes(rows, position >= 0, 1, model)
+    by_slot = suffixes, own, position.T, jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), extra)
+    empty = jax.tree.map(jnp.zeros_like, middle)
+    room = jax.tree.map(
+        lambda leaf: jnp.zeros_like(position, leaf.dtype, shape=position.shape + leaf.shape[1:]),
+        at_slot.eval_shape(empty, slot[0])[1],
+    )
+    results = lax.scan(grow_forwards, (empty, room), slot)[0][1]
+    return jax.tree.map(lambda leaf: leaf.reshape(position.size, *leaf.shape[2:]), results)
 
 
 def window_part(sides: Sides, *_: Any) -> Sums:
