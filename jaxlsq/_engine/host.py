@@ -146,9 +146,8 @@ def _shape(count: np.ndarray, p: int, k: int, plan: Plan, block: int) -> Shape:
     length = group_tile(rows, len(count), width)
     capacity = min(bucket(rows), max(bucket(block // width, 4), length))
     fits = min(bucket(len(count) * capacity // max(rows, 1) + 1), bucket(len(count)))
-    return Shape(
-        min(fits, fits_per_block(length, False, p, k, 4 * block, plan)), max(capacity, length), length, False, plan
-    )
+    fits = min(fits, fits_per_block(length, False, p, k, block, plan))
+    return Shape(fits, max(capacity, length), length, False, plan)
 
 
 def _parts(count: np.ndarray, shape: Shape) -> Iterator[slice]:

@@ -112,7 +112,8 @@ class Source:
             return Whole(fetch, count, self.length)
         members = choice.size if self.segments is None else min(choice.size, math.prod(self.batch))
         most_tiles = members * math.ceil(n / self.length) + (0 if self.segments is None else choice.size)
-        per_step = min(most_tiles, max(1, block // (self.length * (p + choice.targets))))
+        copies = 1 if self.segments is None or self.segments.order is None else 2  # rows out of order are gathered
+        per_step = min(most_tiles, max(1, block // (copies * self.length * (p + choice.targets))))
         return Tiled(fetch, count, self.length, per_step, self.plan)
 
     def _run(self, member: Array, row: Array, length: int) -> Rows:
