@@ -15,6 +15,8 @@ from jaxlsq._kernels.steps import in_steps
 
 # The fits that are solved at a time, up to each number of columns. A matrix of them stays near 100 KB.
 LANES = {5: 256, 7: 128, FEW_TERMS: 64, 28: 32}
+# The loop over so few steps would take longer to compile than it saves.
+FEW_STEPS = 3
 # A wider fit is solved alone, with its rows as the vectors. Beyond this size its matrix leaves the cache, and
 # eliminating panels with a matmul is faster.
 WIDEST = 320
@@ -28,7 +30,9 @@ def across_fits(function: Callable[..., Any], p: int, k: int, arguments: Any, ax
     columns, fits = 1 + p + k, jax.tree.leaves(arguments)[0].shape[axis]
     if k > FEW_TERMS > p:  # the targets are the vectors
         return jax.vmap(function, axis, axis)(*arguments)
-    lanes = min(fits, next((lanes for most, lanes in LANES.items() if columns <= most), 1))
+    lanes = next((lanes for most, lanes in LANES.items() if columns <= most), 1)
+    if fits <= (FEW_STEPS * lanes if columns <= FEW_TERMS else lanes):
+        lanes = fits
 
     def some(first: Array) -> Any:
         parts = jax.tree.map(lambda leaf: cut(leaf, first, lanes, axis % leaf.ndim), arguments)

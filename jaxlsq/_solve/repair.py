@@ -15,7 +15,18 @@ import numpy as np
 from jaxlsq._input.types import Array, Centre, Model, Rows
 from jaxlsq._kernels import double_word as dw
 from jaxlsq._kernels.interface import across_fits, inner
-from jaxlsq._kernels.lanes import diagonal, einsum, how_many, index, largest, pair_total, total, transpose
+from jaxlsq._kernels.lanes import (
+    diagonal,
+    einsum,
+    how_many,
+    index,
+    lanes_first,
+    lanes_last,
+    largest,
+    pair_total,
+    total,
+    transpose,
+)
 from jaxlsq._kernels.tiles import centred, column_sums, only, row_weights, usable
 from jaxlsq._layouts.layout import Solvable
 from jaxlsq._solve.cholesky import Factor, factorise
@@ -57,6 +68,8 @@ class Round(NamedTuple):
 
 
 class Progress(NamedTuple):
+    """In lanes, so that a round turns only the point and the sums."""
+
     point: Point
     scales: Scales
     ridge: Array | None
@@ -75,9 +88,12 @@ def repair(layout: Solvable, first: Solution, ridge: Array | None, model: Model)
     depth = layout.depth()
 
     def one_round(state: Progress) -> Progress:
-        return _improve(state, layout.sum(_read, state.point, model), depth, model)
+        return _improve(state, layout.sum(_read, _turned(state.point), model), depth, model)
 
     return _finish(layout.repeat(lambda state: state.rounds_left.any(), one_round, state), depth, model)
+
+
+_turned = jax.jit(lanes_first)
 
 
 def _magnitudes(tile: Rows, centre: Centre, model: Model) -> Array:
@@ -121,7 +137,7 @@ def _start(moments: Any, centre: Centre, scale: Array, first: Solution, ridge: A
         rounds = jnp.where((scales.weight > 0) & (first.status[0] == Status.ILL_CONDITIONED), jnp.int32(MAX_ROUNDS), 0)
         return Progress(point, scales, ridge, nobs, theta != 0, sse, jnp.zeros_like(sse, bool), rounds)
 
-    return across_fits(start, model, centre.X.shape[1], 1, moments, centre, scale, first, ridge)
+    return across_fits(start, model, centre.X.shape[1], 1, *lanes_last((moments, centre, scale, first, ridge)), axis=-1)
 
 
 def _first_basis(factor: Array, scale: Array, norm: Array, model: Model) -> Array:
@@ -159,7 +175,7 @@ def _read(tile: Rows, point: Point, model: Model) -> Round:
 @functools.partial(jax.jit, static_argnames="model")
 def _improve(state: Progress, sums: Round, depth: Array, model: Model) -> Progress:
     improve = functools.partial(_improve_lanes, model=model)
-    return across_fits(improve, model, state.scales.mean.shape[1], 1, state, sums, depth)
+    return across_fits(improve, model, len(state.scales.mean), 1, state, lanes_last(sums), depth, axis=-1)
 
 
 def _improve_lanes(state: Progress, sums: Round, depth: Array, model: Model) -> Progress:
@@ -253,4 +269,4 @@ def _finish(state: Progress, depth: Array, model: Model) -> Solution:
             model,
         )
 
-    return across_fits(finish, model, state.scales.mean.shape[1], 1, state, depth)
+    return lanes_first(across_fits(finish, model, len(state.scales.mean), 1, state, depth, axis=-1))
