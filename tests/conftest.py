@@ -81,7 +81,7 @@ class Engine:
         """Run the plan of "cpu", "gpu" or "tpu" on this device, in steps of `block` elements if that is given."""
         plan, run_block = PLANS[platform or jax.default_backend()], host_block.run
         if block is not None:
-            plan = plan._replace(block=block, host_block=block, repair_block=block)
+            plan = plan._replace(block=block, host_block=block, repair_block=block, small=0)
 
         def counted(kernel, data, fits, skip, count, *others):
             self.host_blocks.append(count.sum())

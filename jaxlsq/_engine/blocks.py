@@ -17,8 +17,11 @@ from jaxlsq._kernels.workers import in_parallel
 # XLA prefers vectors of half this width, and would split operations among cores that have blocks of their own. Only an
 # outermost `jit` takes options, so a caller's cannot have them.
 OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+IN_A_HURRY = {"xla_backend_optimization_level": 1}
 # Results of up to this many elements are copied together sooner than they are fetched one by one.
 WORTH_PACKING = 1 << 15
+# Those used least lately are dropped. Each holds some 5 MB, and a few hundred of the 65,530 mappings that Linux allows.
+MOST_EXECUTABLES = 100
 # The sums and results of a block are allocated anew for each, and are quick to touch only while they stay small.
 COPIES = 12
 
@@ -42,10 +45,17 @@ def padded(array: np.ndarray, size: int) -> np.ndarray:
     return np.concatenate([array, np.zeros((size - len(array), *array.shape[1:]), array.dtype)])
 
 
-def call(function: Callable[..., Any], options: Any, *arguments: Any) -> Any:
-    """`function(options, *arguments)`, compiled for the hashable `options`, as read-only NumPy arrays."""
+def call(function: Callable[..., Any], options: Any, *arguments: Any, brief: bool = False) -> Any:
+    """`function(options, *arguments)`, compiled for the hashable `options`, as read-only NumPy arrays.
+
+    A `brief` function has so little work that it is compiled in a hurry.
+    """
+    leaves, tree = jax.tree.flatten(arguments)
+    compiled = _compiled(
+        function, options, brief, tree, *[(np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves]
+    )
     with own_settings(), jax.core.eval_context():
-        packed = _compiler()(function, options, *arguments)
+        packed = compiled(*leaves)
     return (
         jax.tree.unflatten(packed.tree, packed.leaves())
         if isinstance(packed, Packed)
@@ -53,17 +63,26 @@ def call(function: Callable[..., Any], options: Any, *arguments: Any) -> Any:
     )
 
 
-@functools.cache
-def _compiler() -> Callable[..., Any]:
-    def packed(function: Callable[..., Any], options: Any, *arguments: Any) -> Any:
-        results = function(options, *arguments)
-        return pack(results) if sum(leaf.size for leaf in jax.tree.leaves(results)) <= WORTH_PACKING else results
+@functools.lru_cache(MOST_EXECUTABLES)
+def _compiled(function: Callable[..., Any], options: Any, brief: bool, tree: Any, *_types: Any) -> Callable[..., Any]:
+    """A function of its own for each program, since JAX frees an executable only along with its function."""
 
+    def block(*leaves: Any) -> Any:
+        results = function(options, *jax.tree.unflatten(tree, leaves))
+        sizes = [leaf.size for leaf in jax.tree.leaves(results)]
+        return pack(results) if not isinstance(results, Packed) and sum(sizes) <= WORTH_PACKING else results
+
+    return jax.jit(block, compiler_options=_options(brief))
+
+
+@functools.cache
+def _options(brief: bool) -> dict[str, Any]:
+    options = OPTIONS | IN_A_HURRY if brief else OPTIONS
     try:
-        jax.jit(lambda: (), compiler_options=OPTIONS).lower().compile()
+        jax.jit(lambda: (), compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:  # an XLA that has dropped an option is only slower
-        return jax.jit(packed, static_argnums=(0, 1))
-    return jax.jit(packed, static_argnums=(0, 1), compiler_options=OPTIONS)
+        return {}
+    return options
 
 
 def in_blocks(block: Callable[..., Any], places: Sequence[tuple[slice, ...]], totals: Sequence[int]) -> Any:

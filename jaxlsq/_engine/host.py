@@ -3,14 +3,15 @@
 Nothing is copied whole, any stride or type works, and a call on slightly different sizes compiles nothing.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxlsq._engine import host_block
-from jaxlsq._engine.blocks import bucket, host_plan, in_blocks, padded, slices
+from jaxlsq._engine import host_block, small
+from jaxlsq._engine.blocks import bucket, call, host_plan, in_blocks, padded, slices
 from jaxlsq._engine.host_block import Shape
 from jaxlsq._engine.job import Again, Job, fits_per_block
 from jaxlsq._engine.one_design import with_one_design
@@ -19,7 +20,7 @@ from jaxlsq._engine.staging import HostRows
 from jaxlsq._engine.streamed import Streamed
 from jaxlsq._engine.unsealed import run_open
 from jaxlsq._input.problem import Problem
-from jaxlsq._input.types import FLOAT32, Array, Model
+from jaxlsq._input.types import FLOAT32, Array
 from jaxlsq._input.words import is_float, narrow_codes
 from jaxlsq._kernels.plan import Plan, group_tile, longest_tile
 from jaxlsq._kernels.steps import pick
@@ -31,7 +32,7 @@ SMALL = 1 << 10
 # Repair holds many temporaries, so its blocks are smaller by this factor. Smaller still, dispatch would dominate.
 AGAIN_SMALLER = 4
 # Reading a table by stretches pays if it has more than so many, and each saves so many scattered reads per group.
-FEWEST_STRETCHES, FEWEST_READS = 2, 64
+FEWEST_STRETCHES, FEWEST_READS = 2, 32
 
 
 def run(job: Job, problem: Problem, state: State, labels: Array | None) -> Any:
@@ -41,45 +42,73 @@ def run(job: Job, problem: Problem, state: State, labels: Array | None) -> Any:
     if model.work == FLOAT32 and job.rule != "open":
         model = model._replace(result=FLOAT32)
     state = jax.tree.map(lambda leaf: leaf.astype(model.work, copy=False) if is_float(leaf.dtype) else leaf, state)
-    if job.reads == "line":
+    problem, groups, grouping = problem._replace(model=model._replace(num_groups=None)), model.num_groups or 1, None
+    size = small.size_for(job, problem, groups, model, plan)
+    if job.reads == "line" and size is None:
         return _in_line(job.kernel, problem._replace(model=model), state, labels)
-    grouping = None
     if problem.codes is not None:
-        stretch = _stretch(job, problem, plan)
-        grouping = group_rows(problem.codes.ravel(), model.num_groups or 1, stretch and stretch.rows)
+        stretch = _stretch(job, problem, groups, plan)
+        grouping = group_rows(problem.codes.ravel(), groups, stretch and stretch.rows)
+    if size is not None:
+        return _small(job, problem, state, labels, grouping, size, plan)
 
     def of_members(job: Job, X: Any, y: Any, others: Any) -> Any:
         own = problem._replace(X=X, y=y, weights=others[0], batch=problem.batch[: y[0].ndim - 2])
-        return _run(job, own, others[1], grouping, model._replace(num_groups=None), plan)
+        return _run(job, own, others[1], grouping, plan)
 
     return with_one_design(of_members, job, model, problem.sizes[1], problem.X, problem.y, (problem.weights, state))
 
 
-def _run(job: Job, problem: Problem, state: State, grouping: Grouping | None, model: Model, plan: Plan) -> Any:
+def _small(
+    job: Job, problem: Problem, state: State, labels: Any, grouping: Grouping | None, size: small.Size, plan: Plan
+) -> Any:
+    shape = (*problem.batch, 1 if grouping is None else grouping.cuts.shape[1])
+    results = small.run(job, problem, _by_fit(state, shape), labels, grouping, size, plan)
+    results = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), results)
+    if job.again is None or not job.again.needed(results).any():
+        return results
+    return _run(job, problem, state, grouping, plan, results)
+
+
+def _by_fit(arrays: Any, shape: tuple[int, ...]) -> Any:
+    """From (*batch, groups, ...), whose axes may have size 1, to (fits, ...)."""
+
+    def flat(leaf: np.ndarray) -> np.ndarray:
+        rest = leaf.shape[len(shape) :]
+        whole = leaf if leaf.shape == shape + rest else np.broadcast_to(leaf, shape + rest)
+        return whole.reshape(math.prod(shape), *rest)
+
+    return jax.tree.map(flat, arrays)
+
+
+def _run(job: Job, problem: Problem, state: State, grouping: Grouping | None, plan: Plan, results: Any = None) -> Any:
+    """With the `results` of the job's first kernel, only what must be done again."""
     if grouping is not None and problem.batch:  # a block holds groups or members, so members take turns
 
         def of_member(member: int) -> Any:
-            X, y, weights, own = jax.tree.map(lambda leaf: leaf[member % len(leaf)], (*problem.arrays[:3], state))
+            arrays = (*problem.arrays[:3], state, results)
+            X, y, weights, own, found = jax.tree.map(lambda leaf: leaf[member % len(leaf)], arrays)
             alone = problem._replace(X=X, y=y, weights=weights, batch=problem.batch[1:])
-            return _run(job, alone, own, grouping, model, plan)
+            return _run(job, alone, own, grouping, plan, found)
 
         return jax.tree.map(lambda *parts: np.stack(parts), *map(of_member, range(problem.batch[0])))
 
-    data = HostRows(problem, model, grouping)
+    data = HostRows(problem, problem.model, grouping)
     shape = (*problem.batch, 1 if grouping is None else data.fits)
-
-    def by_fit(leaf: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(leaf, shape + leaf.shape[len(shape) :]).reshape(data.fits, *leaf.shape[len(shape) :])
-
-    state, size = jax.tree.map(by_fit, state), job.targets_per_block(data.n, data.p, data.k, plan)
-    if grouping is not None and len(grouping.bounds) > 1 and (stretch := _stretch(job, problem, plan)):
-        everywhere = Streamed(data, np.arange(data.fits), grouping.cuts, slice(0, data.k), stretch)
-        results = in_blocks(lambda _: _stream(job.kernel, everywhere, state), slices(data.fits, data.fits), [data.fits])
-    else:
-        results = _each(job.kernel, data, np.arange(data.fits), size, state, plan, plan.block)
+    state, results = _by_fit((state, results), shape)
+    if results is None:
+        results = _first(job, problem, data, state, plan)
     if job.again is not None:
         _again(job.again, data, state.design, results, plan)
     return jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), results)
+
+
+def _first(job: Job, problem: Problem, data: HostRows, state: State, plan: Plan) -> Any:
+    fits, grouping = np.arange(data.fits), data.grouping
+    if grouping is not None and len(grouping.bounds) > 1 and (stretch := _stretch(job, problem, data.fits, plan)):
+        everywhere = Streamed(data, fits, grouping.cuts, slice(0, data.k), stretch)
+        return in_blocks(lambda _: _stream(job.kernel, everywhere, state), slices(data.fits, data.fits), [data.fits])
+    return _each(job.kernel, data, fits, job.targets_per_block(data.n, data.p, data.k, plan), state, plan, plan.block)
 
 
 def _again(again: Again, data: HostRows, design: Any, results: Any, plan: Plan) -> None:
@@ -118,12 +147,12 @@ def _each(kernel: Kernel, data: HostRows, fits: np.ndarray, targets: Any, state:
     return in_blocks(run_block, places, (len(fits), k))
 
 
-def _stretch(job: Job, problem: Problem, plan: Plan) -> Shape | None:
+def _stretch(job: Job, problem: Problem, groups: int, plan: Plan) -> Shape | None:
     """A block that holds all groups' rows in a stretch of the table, if that pays should they be out of order.
 
     Gathering whole groups instead misses the cache at every row.
     """
-    (n, p, k), fits = problem.sizes, bucket(problem.model.num_groups or 1, 4)
+    (n, p, k), fits = problem.sizes, bucket(groups, 4)
     rows = bucket(plan.block // (p + k), 4)
     length = group_tile(rows, fits, p + k)
     most_fits = min(rows * len(problem.X) // FEWEST_READS, fits_per_block(length, False, p, k, 4 * plan.block, plan))
@@ -179,7 +208,6 @@ def _in_line(kernel: Kernel, problem: Problem, state: State, labels: Array | Non
     extra = bucket(max(n, 32), 4) - n
     if model.num_groups is not None:
         model, state = model._replace(num_groups=bucket(groups, 4)), pad(state, bucket(groups, 4) - groups)
-    with own_settings(), jax.core.eval_context():
-        codes = pad(narrow_codes(problem.codes), extra, -1)
-        sums = run_open((kernel, model), pad(rows, extra), state, codes, pad(labels, extra))
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[(*[slice(None)] * axis, slice(groups))], sums)
+    codes = pad(narrow_codes(problem.codes), extra, -1)
+    sums = call(run_open, (kernel, model), pad(rows, extra), state, codes, pad(labels, extra))
+    return jax.tree.map(lambda leaf: leaf[(*[slice(None)] * axis, slice(groups))], sums)

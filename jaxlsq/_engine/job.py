@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from jaxlsq._input.types import Array
+from jaxlsq._input.types import Array, Model
 from jaxlsq._kernels.plan import Plan, even_part, longest_tile
-from jaxlsq._layouts.layout import Kernel, Summed, Terms
+from jaxlsq._layouts.layout import Kernel, State, Summed, Terms
 
 # Targets per block when a long fit has more than a block holds; fewer would repeat the design's work too often.
 MIN_TARGETS = 256
@@ -26,6 +26,14 @@ class Rule(NamedTuple):
     kernel: Kernel | None = None  # in place of the job's on a device, where the rule needs more than its results
 
 
+class General(NamedTuple):
+    """How a job runs on a design that is padded with columns of zeros, as small inputs are."""
+
+    widen: Callable[[State, int, int, int, Model], State]  # given the number of fits, of columns, and of those padded
+    narrow: Callable[[Any, int, int], Any]  # the results, given the last two
+    kernel: Kernel | None = None  # in place of the job's
+
+
 class Job(NamedTuple):
     kernel: Kernel
     again: Again | None = None
@@ -37,6 +45,7 @@ class Job(NamedTuple):
     per_target: Literal["number", "scores", "joint"] = "number"
     # The job to run if members of a batch that share one design become its targets, and each misses its own rows.
     own_rows: "Job | None" = None
+    general: General | None = None
 
     def targets_per_block(self, n: int, p: int, k: int, plan: Plan) -> int:
         """At least two, so that a result of size 1 on the axis of targets is one that they share."""

@@ -1,7 +1,7 @@
 """The jobs that solve a call: in the primal form, and for ridge with more columns than rows in the dual."""
 
 from jaxlsq._engine.derivatives import dual, from_rows
-from jaxlsq._engine.job import Again, Job, Rule
+from jaxlsq._engine.job import Again, General, Job, Rule
 from jaxlsq._engine.run import run
 from jaxlsq._input.problem import Problem
 from jaxlsq._input.types import FLOAT64, Model
@@ -22,6 +22,7 @@ PRIMAL = Job(
     Again(passes.repair_shared, passes.unfinished),
     Rule(from_rows.tangents),
     own_rows=Job(passes.solve_by_target, Again(passes.solve_alone, passes.unfinished)),
+    general=General(passes.widen_design, passes.narrow_solution, passes.solve_padded),
 )
 DUAL = Job(_dual_solution, rule=Rule(dual.tangents, solve_dual), reads="fits")
 

@@ -135,8 +135,7 @@ class HostRows:
         """An aligned array that this thread reuses until the call is over."""
         size, buffers = length * dtype.itemsize, vars(self._buffers).setdefault("buffers", {})
         if name not in buffers or len(buffers[name]) < size:
-            raw = np.zeros(size + ALIGNMENT, np.uint8)
-            buffers[name] = raw[-raw.ctypes.data % ALIGNMENT :][:size]
+            buffers[name] = aligned_zeros(size, np.dtype(np.uint8))
         return buffers[name][:size].view(dtype)
 
     def _from_stack(
@@ -159,6 +158,11 @@ class HostRows:
         if isinstance(columns, slice):
             return piece[(*member, rows, columns)]
         return piece.swapaxes(-1, -2)[(*member, columns[:, 0], rows)][..., None]
+
+
+def aligned_zeros(length: int, dtype: np.dtype) -> np.ndarray:
+    raw = np.zeros(length + ALIGNMENT, dtype)
+    return raw[-raw.__array_interface__["data"][0] % ALIGNMENT // dtype.itemsize :][:length]
 
 
 def _dense_span(rows: slice | np.ndarray) -> slice:

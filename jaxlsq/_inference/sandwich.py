@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxlsq._engine.derivatives.thin_products import times
-from jaxlsq._engine.job import Job, summing
+from jaxlsq._engine.job import General, Job, summing
 from jaxlsq._engine.run import run
 from jaxlsq._inference.covariance import HAC, UNLABELLED, ByPeriod, Cluster, Covariance, Sandwich
 from jaxlsq._inference.either import numpy_or_jit
@@ -68,6 +68,7 @@ def sandwich(problem: Problem, solution: Solution, cov: Covariance, ids: Array |
         job = summing(_Independent(power={"HC2": 1, "HC3": 2}.get(cov, 0)))
     else:
         job = Job(_Serial(cov.lags) if isinstance(cov, HAC) else _clustered, rule="open", reads="line")
+    job = job._replace(general=General(_widen, _narrow))
     meat = run(job, problem, _state(solution, intercept=problem.model.intercept), ids)
     if ids is not None and not is_traced(meat) and meat.flaws.any():
         raise ValueError("the cluster ids are missing in rows that are fitted; label those rows, or give them weight 0")
@@ -80,6 +81,18 @@ def _state(solution: Solution, *, intercept: bool) -> State:
     design = (known(solution.centre), namespace(solution).triu(known(solution.factor)))
     coef, solved = known(solution.params[..., int(intercept) :]), solution.status <= Status.ILL_CONDITIONED.value
     return State(design, (known(solution.y_centre), known(solution.level), coef, solved))
+
+
+def _widen(state: State, _: int, p: int, padded: int, __: Model) -> State:
+    def widened(array: np.ndarray, axes: int = 1) -> np.ndarray:
+        return np.pad(array, [(0, 0)] * (array.ndim - axes) + [(0, padded - p)] * axes)
+
+    (centre, T), (y_centre, level, coef, solved) = state
+    return State((widened(centre), widened(T, 2)), (y_centre, level, widened(coef), solved))
+
+
+def _narrow(meat: Meat, p: int, padded: int) -> Meat:
+    return meat._replace(matrix=meat.matrix[..., : p - padded or None, : p - padded or None])
 
 
 @numpy_or_jit

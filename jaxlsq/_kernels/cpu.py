@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxlsq._input.types import Array
 from jaxlsq._kernels import accelerator
-from jaxlsq._kernels.lanes import FEW_TERMS, Judge, index, judge_row, lanes_first, lanes_last
+from jaxlsq._kernels.lanes import FEW_TERMS, LONGEST_REDUCTION, Judge, index, judge_row, lanes_first, lanes_last, total
 from jaxlsq._kernels.native import added, cut, get, in_order, loop, native, put, stored
 from jaxlsq._kernels.steps import in_steps
 
@@ -52,6 +52,8 @@ def inner(a: Array, b: Array) -> Array:
     if len(a) > FEW_TERMS and a.shape[2] == 1:
         return accelerator.inner(a[..., 0], b[..., 0])[..., None]
     a, b = stored((a, b))
+    if a.shape[2] == 1 and a.size * b.shape[1] < LONGEST_REDUCTION:
+        return stored(total(a[:, :, None] * b[:, None]))
     if len(a) <= WRITTEN_OUT:
         return stored(added(a[n, :, None] * b[n] for n in range(len(a))))
 

@@ -18,6 +18,8 @@ from jaxlsq._kernels.native import get, put
 
 # Sums of up to this many terms are written out.
 FEW_TERMS = 20
+# A native call cannot hold a reduction of so many elements.
+LONGEST_REDUCTION = 4096
 
 # Given t_j, its pivot, the rest of its row and how many columns are kept so far, gives 1/pivot to keep column j, or a
 # number that is not positive.
@@ -38,10 +40,10 @@ def lanes_last(arrays: Any) -> Any:
 
 
 def _fold(combine: Callable[[Array, Array], Array], reduce: Callable[..., Array], values: Array) -> Array:
-    """Over the first axis. A short reduction is written out, which XLA vectorises across the lanes."""
+    """Over the first axis. A short reduction is written out, which XLA vectorises across several lanes."""
     if not len(values):
         return jnp.zeros_like(values, shape=values.shape[1:])
-    if values.ndim == 1 or len(values) > FEW_TERMS:
+    if values.ndim == 1 or (values.shape[-1] == 1 and values.size < LONGEST_REDUCTION) or len(values) > FEW_TERMS:
         return reduce(values, (0,))
     return functools.reduce(combine, jnp.unstack(values))
 

@@ -26,6 +26,7 @@ class Plan(NamedTuple):
     host_block: int  # elements per block from the host; each costs a dispatch, and on an accelerator a transfer
     repair_block: int  # elements repaired per step; repair holds about ten temporaries of this size
     work: np.dtype  # the default working precision
+    small: int = 0  # the elements of the largest general kernel for small inputs
     copies: int = 1  # of a fit's sums that the solver holds at once, if it takes a whole block at a time
     cores: int = 0  # that XLA spreads array operations over, by default all; a native call has one
     row_axes: tuple[tuple[str, int], ...] = ()  # the names and sizes of the mesh axes that split the rows
@@ -53,7 +54,7 @@ class Plan(NamedTuple):
         return self.work == FLOAT32 or not self.serial
 
 
-CPU = Plan(serial=True, block=1 << 19, host_block=1 << 21, repair_block=1 << 16, work=FLOAT64)
+CPU = Plan(serial=True, block=1 << 19, host_block=1 << 21, repair_block=1 << 16, work=FLOAT64, small=1 << 22)
 # Steps of half a gigabyte or more fill a GPU, and bound the scratch.
 GPU = Plan(serial=False, block=1 << 27, host_block=1 << 24, repair_block=1 << 21, work=FLOAT64, copies=16)
 TPU = GPU._replace(work=FLOAT32)

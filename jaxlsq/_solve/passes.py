@@ -35,6 +35,28 @@ def solve_shared(layout: Solvable, state: State, model: Model) -> Solution:
     return first_pass(layout, _ridge(state), model)
 
 
+def widen_design(state: State, fits: int, p: int, padded: int, model: Model) -> State:
+    """The state of `solve_padded`: the ridge, and then the precision of each column, which is zero for padding."""
+    design = np.zeros((fits, 1, 1 + padded))
+    design[..., 0], design[..., 1 : 1 + p] = 0 if state.design is None else state.design, model.precision or 0
+    return State(design)
+
+
+def solve_padded(layout: Solvable, state: State, model: Model) -> Solution:
+    """`solve_shared`, whose rank and status leave out the columns that only pad the design."""
+    ridge, precision = state.design[:, 0, 0], state.design[:, 0, 1:]
+    solution = solve_sums(layout.products(None, model)._replace(precision=precision), ridge, model)
+    real, kept = precision[:, None] > 0, jnp.diagonal(solution.factor, 0, -2, -1)[..., int(model.intercept) :] > 0
+    rank = solution.rank - (kept & ~real).sum(-1, dtype=jnp.int32)
+    full = (solution.status == Status.RANK_DEFICIENT) & (rank == model.intercept + real.sum(-1, dtype=jnp.int32))
+    return solution._replace(rank=rank, status=jnp.where(full, np.int8(Status.OK), solution.status))
+
+
+def narrow_solution(solution: Solution, p: int, padded: int) -> Solution:
+    params, centre, factor, m = solution.params, solution.centre, solution.factor, p - padded or None
+    return solution._replace(params=params[..., :m], centre=centre[..., :m], factor=factor[..., :m, :m])
+
+
 def repair_shared(layout: Solvable, state: State, model: Model) -> Solution:
     """The targets' state is their solution so far."""
     first = state.targets

@@ -63,14 +63,14 @@ def results_of(X, y, groups, params):
 
 def record_blocks():
     """The set to which the device of every block that is run from the host is added."""
-    used, compiled = set(), blocks._compiler()
+    used, compiled = set(), blocks._compiled
 
-    def recording(*arguments):
-        results = compiled(*arguments)
+    def recording(key, *arguments):
+        results = compiled(*key)(*arguments)
         used.update(*(leaf.devices() for leaf in jax.tree.leaves(results)))
         return results
 
-    blocks._compiler = lambda: recording
+    blocks._compiled = lambda *key: lambda *arguments: recording(key, *arguments)
     return used
 
 
