@@ -13,7 +13,7 @@ import numpy as np
 from jaxlsq._engine import host_block, small
 from jaxlsq._engine.blocks import bucket, call, host_plan, in_blocks, padded, slices
 from jaxlsq._engine.host_block import Shape
-from jaxlsq._engine.job import Again, Job, fits_per_block
+from jaxlsq._engine.job import MIN_TARGETS, Again, Job, fits_per_block
 from jaxlsq._engine.one_design import with_one_design
 from jaxlsq._engine.sealed import own_settings
 from jaxlsq._engine.staging import HostRows
@@ -31,6 +31,8 @@ from jaxlsq._layouts.layout import Kernel, State
 SMALL = 1 << 10
 # Repair holds many temporaries, so its blocks are smaller by this factor. Smaller still, dispatch would dominate.
 AGAIN_SMALLER = 4
+# Any number of targets up to this has its own kernel, and so has any number in a call of more than so many values.
+FEW_TARGETS, WORTH_COMPILING = 16, 1 << 24
 # Reading a table by stretches pays if it has more than so many, and each saves so many scattered reads per group.
 FEWEST_STRETCHES, FEWEST_READS = 2, 32
 
@@ -108,7 +110,29 @@ def _first(job: Job, problem: Problem, data: HostRows, state: State, plan: Plan)
     if grouping is not None and len(grouping.bounds) > 1 and (stretch := _stretch(job, problem, data.fits, plan)):
         everywhere = Streamed(data, fits, grouping.cuts, slice(0, data.k), stretch)
         return in_blocks(lambda _: _stream(job.kernel, everywhere, state), slices(data.fits, data.fits), [data.fits])
-    return _each(job.kernel, data, fits, job.targets_per_block(data.n, data.p, data.k, plan), state, plan, plan.block)
+    size = _targets(job, data, plan)
+    return _each(
+        job.kernel,
+        data,
+        fits,
+        size,
+        state,
+        plan,
+        plan.block * size // job.load(data.p, size) if data.fits > 1 else plan.block,
+    )
+
+
+def _targets(job: Job, data: HostRows, plan: Plan) -> int:
+    """Per block: one of a few sizes, unless the call is large enough to repay a kernel of its own."""
+    # Half a block, since the kernels for many targets hold a second copy of it.
+    size = job.targets_per_block(data.n, data.p, data.k, plan._replace(block=plan.block // 2))
+    if size == data.k and (
+        size <= max(FEW_TARGETS, data.p) or job.per_target == "joint" or data.fits * data.n * size > WORTH_COMPILING
+    ):
+        return size
+    size = bucket(min(size, -(-data.k // 2)), 4)
+    # At a stride of a large power of two, a target's rows would all map to the same cache lines.
+    return min(size + 8 * (size >= MIN_TARGETS), data.k)
 
 
 def _again(again: Again, data: HostRows, design: Any, results: Any, plan: Plan) -> None:

@@ -9,6 +9,8 @@ from jaxlsq._layouts.layout import Kernel, State, Summed, Terms
 
 # Targets per block when a long fit has more than a block holds; fewer would repeat the design's work too often.
 MIN_TARGETS = 256
+# Of each target's Gram matrix, on its way to the solver.
+GRAM_COPIES = 3
 
 
 class Again(NamedTuple):
@@ -41,8 +43,9 @@ class Job(NamedTuple):
     rule: Rule | Literal["open"] | None = None
     # What the kernel needs at once: any tiles, whole fits, or all tiles in line, as an `Open` layout has them.
     reads: Literal["tiles", "fits", "line"] = "tiles"
-    # What it holds for each row and target: one number, one per parameter, or nothing that would let targets be split.
-    per_target: Literal["number", "scores", "joint"] = "number"
+    # What it holds for each target: a number per row, one per row and parameter, a Gram matrix as well as a number per
+    # row, or nothing that would let targets be split.
+    per_target: Literal["number", "scores", "gram", "joint"] = "number"
     # The job to run if members of a batch that share one design become its targets, and each misses its own rows.
     own_rows: "Job | None" = None
     general: General | None = None
@@ -54,7 +57,13 @@ class Job(NamedTuple):
             return k
         if self.per_target == "scores":
             return even_part(k, max(plan.block // (length * (p + 1)), 3))
+        if self.per_target == "gram":
+            return even_part(k, max(plan.block // (length + GRAM_COPIES * (p + 1) ** 2), MIN_TARGETS // 2))
         return even_part(k, max(plan.block // length - p, MIN_TARGETS, p))
+
+    def load(self, p: int, targets: int) -> int:
+        """The number of plain targets that take as much of a block as these."""
+        return targets * (p + 1) if self.per_target == "gram" else targets
 
 
 def summing(terms: Terms) -> Job:

@@ -8,10 +8,11 @@ import jax
 from jaxlsq._engine.job import Job
 from jaxlsq._input.arrays import Pieces, namespace
 from jaxlsq._input.types import Array, Model
-from jaxlsq._kernels.array_products import THIN
 
 # With fewer columns, forming each member's Gram matrix costs less than transposing y.
 FEWEST_COLUMNS = 4
+# With more, the products of every two columns take too much memory, and save little.
+MOST_COLUMNS = 64
 # Fewer targets than this do not repay that, nor forming the products of every two columns for their masks.
 MANY_TARGETS = 32
 
@@ -20,7 +21,7 @@ def with_one_design(run: Callable[..., Any], job: Job, model: Model, p: int, X: 
     """`run(job, X, y, others)`, with the members as targets if that pays. All arrays start with the batch axes."""
     axis = y[0].ndim - 3
     shared = axis >= 0 and y[0].shape[-1] == 1 and all(leaf.shape[axis] == 1 for leaf in jax.tree.leaves((X, others)))
-    pays = shared and y[0].shape[axis] >= MANY_TARGETS and (p < THIN if model.drop else p >= FEWEST_COLUMNS)
+    pays = shared and y[0].shape[axis] >= MANY_TARGETS and (p <= MOST_COLUMNS if model.drop else p >= FEWEST_COLUMNS)
     if job.own_rows is None or not pays:
         return run(job, X, y, others)
     X, others = jax.tree.map(lambda leaf: leaf.squeeze(axis), (X, others))

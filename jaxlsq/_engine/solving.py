@@ -21,7 +21,7 @@ PRIMAL = Job(
     passes.solve_shared,
     Again(passes.repair_shared, passes.unfinished),
     Rule(from_rows.tangents),
-    own_rows=Job(passes.solve_by_target, Again(passes.solve_alone, passes.unfinished)),
+    own_rows=Job(passes.solve_by_target, Again(passes.solve_alone, passes.unfinished), per_target="gram"),
     general=General(passes.widen_design, passes.narrow_solution, passes.solve_padded),
 )
 DUAL = Job(_dual_solution, rule=Rule(dual.tangents, solve_dual), reads="fits")

@@ -56,7 +56,8 @@ class _Program:
 
     def run(self) -> Any:
         source, plan, fits = self.source, self.plan, math.prod(self.source.batch) * self.source.groups
-        size = even_part(fits, fits_per_block(source.length, source.single, self.p, self.targets, plan.block, plan))
+        load = self.job.load(self.p, self.targets)
+        size = even_part(fits, fits_per_block(source.length, source.single, self.p, load, plan.block, plan))
         if FITS_MULTIPLE < size < fits:
             size = min(-(-size // FITS_MULTIPLE) * FITS_MULTIPLE, fits // FITS_MULTIPLE * FITS_MULTIPLE)
         # A CPU's small blocks share one queue. An accelerator finishes each block, and so keeps only what is asked for.

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq._input.types import Array, Centre, Model, Rows
-from jaxlsq._kernels.array_products import as_sums, sums_by_target, target_terms, weighted_design
+from jaxlsq._kernels.array_products import THIN, as_sums, sums_by_target, target_terms, weighted_design
 from jaxlsq._kernels.centres import storable
 from jaxlsq._kernels.lanes import einsum
 from jaxlsq._kernels.sums import Sums
@@ -118,10 +118,18 @@ def _products(tile: Rows, centre: Centre, model: Model) -> Sums:
 
     (Z, w), present = _design(tile, centre, model), ~jnp.isnan(tile.y[0])
     design, m = weighted_design(Z, w), Z.shape[-1] + 1
-    pairs = [design, *(design[:, i:] * Z[:, None, :, i - 1] for i in range(1, m)), (w != 0).astype(w.dtype)[:, None]]
-    masked = einsum("tqn,tnk->tqk", jnp.concatenate(pairs, 1), present.astype(w.dtype))
-    of_y, place = sums_by_target(terms, design, centred_targets(tile, centre)), np.zeros((m, m), int)
-    place[np.triu_indices(m)] = np.arange(m * (m + 1) // 2)
-    entries = [[*(masked[:, q] for q in row), of_y[:, i]] for i, row in enumerate(np.maximum(place, place.T))]
-    products = jnp.moveaxis(jnp.stack([jnp.stack(row) for row in entries]), (0, 1), (2, 3))
+    left, right = np.triu_indices(m)
+    plain = jnp.concatenate([jnp.ones_like(w)[:, None], Z.mT], 1)
+    pairs = jnp.concatenate([design[:, left] * plain[:, right], (w != 0).astype(w.dtype)[:, None]], 1)
+    masked, Y = einsum("tqn,tnk->tqk", pairs, present.astype(w.dtype)), centred_targets(tile, centre)
+    if m <= THIN:
+        of_y = sums_by_target(terms, design, Y)
+    else:
+        Y = jnp.where(present & (w != 0)[..., None], Y, 0)
+        of_y = jnp.concatenate([einsum("tin,tnk->tik", design, Y), (w[..., None] * Y * Y).sum(1)[:, None]], 1)
+    # Where each entry of the normal equations lies among these sums.
+    place = np.zeros((m, m), np.int32)
+    place[left, right] = place[right, left] = np.arange(len(left))
+    place = np.column_stack([place, np.arange(m, dtype=np.int32) + pairs.shape[1]])
+    products = jnp.concatenate([masked, of_y], 1).mT.at[..., place].get(mode="promise_in_bounds")
     return as_sums(masked[:, -1], products, of_y[:, -1, :, None])

@@ -27,3 +27,42 @@ def test_members_on_one_design(route, rng, float64):
     assert_same_fits(found, expected)
     np.testing.assert_allclose(found.stderr, expected.stderr, rtol=1e-9)
     np.testing.assert_allclose(found.predict(X[:, None]), expected.predict(X[:, None]), rtol=1e-9)
+
+
+@pytest.mark.parametrize("p", [3, 14])
+def test_targets_with_their_own_rows(p, engine, variant, rng, float64):
+    engine.use(block=1 << 16)
+    X, y = healthy(rng, 60, p, targets=40)
+    y[rng.random(y.shape) < 0.1], y[:, 1], X[7, 0] = np.nan, np.nan, np.nan
+    found = variant(lambda X, y: fit(X, y, missing="drop"))(X, y)
+    assert_same_fits(found, fit(X[None].repeat(40, 0), y.T, missing="drop"))
+
+
+@pytest.mark.parametrize("options", ["errors", "ridge"])
+def test_derivatives_of_targets_with_their_own_rows(options, rng, float64):
+    """They are those of a copy of the design for each, also where the targets' rows are far apart."""
+    X, y = healthy(rng, 2, 30, 2, targets=33)
+    X[:, 15:] += 1e7
+    y[:, 15:, :16], y[:, :15, 16:], y[rng.random(y.shape) < 0.05] = np.nan, np.nan, np.nan
+    X[0, 3, 1], X[1, 4, 0], y[1, 4, 1:] = np.nan, np.inf, np.nan  # the infinity spoils one target
+    point = X, y, rng.uniform(size=(2, 30)), np.float64(0.3)
+
+    def loss(X, y, weights, ridge, apart):
+        settings = {"missing": "drop"} | ({"ridge": ridge, "intercept": False} if options == "ridge" else {})
+        if apart:
+            result = fit(X[:, None].repeat(33, 1), y.mT, weights=weights[:, None], **settings)
+        else:
+            result = fit(X, y, weights=weights, **settings)
+        fields = result.coef, result.sse, result.r2, *([result.stderr[..., 1:]] if options == "errors" else [])
+        return sum(jax.numpy.nansum(jax.numpy.sin(field)) for field in fields)
+
+    def two_orders(apart):
+        gradient = jax.grad(lambda point: loss(*point, apart))
+        direction = jax.tree.map(lambda leaf: np.cos(np.arange(leaf.size)).reshape(leaf.shape), point)
+        return jax.tree.leaves(jax.jit(lambda point: jax.jvp(gradient, (point,), (direction,)))(point))
+
+    if options == "ridge":
+        X[:, 15:] -= 1e7  # without an intercept, such offsets leave a derivative few digits
+    for found, expected in zip(two_orders(False), two_orders(True)):
+        assert np.isfinite(found).all()
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-7 * np.abs(expected).max())
