@@ -103,11 +103,22 @@ def suggestion(name: Name, known: Sequence[Name]) -> str:
 
 
 def column(frame: Frame, name: Name) -> Series:
-    if name in frame.columns:
+    if _has_column(frame, name):
         return decoded(frame.get_column(name))
     if (index := nw.maybe_get_index(frame)) is not None and name in index.names:
         raise ValueError(f"{name!r} is in the frame's index, not a column; call reset_index() first")
     raise ValueError(f"the frame has no column {name!r}; {suggestion(name, frame.columns)}")
+
+
+def _has_column(frame: Frame, name: Name) -> bool:
+    """Without listing the names, which for each of thousands of columns would take longer than fitting them."""
+    native = frame.to_native()
+    if frame.implementation.is_polars():
+        return isinstance(name, str) and native.get_column(name, default=None) is not None
+    if frame.implementation.is_pyarrow():
+        return isinstance(name, str) and native.schema.get_field_index(name) >= 0
+    # pandas also finds the first level of a name, and the text of a date.
+    return name in native.columns and np.isscalar(at := native.columns.get_loc(name)) and native.columns[at] == name
 
 
 def select(frame: Frame, names: Iterable[Name]) -> Frame:

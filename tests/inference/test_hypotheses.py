@@ -79,3 +79,15 @@ def test_several_joint_tests_of_many_fits_in_one_jit(rng):
     result = fit(X, y, cov="HC1")
     with jax.enable_x64(True):
         assert_allclose(jax.jit(statistics)(result), statistics(result), rtol=1e-8)
+
+
+@pytest.mark.parametrize("cov", ["classical", "HC1", "few clusters"])
+def test_many_restrictions_in_numpy_are_those_in_jax(cov, rng, float64):
+    X, y = rng.normal(size=(3, 200, 40)) + 10, rng.normal(size=(3, 200))
+    X[1, :, 7], y[2, 0] = 3, np.nan
+    result = fit(X, y, cov=Cluster(np.arange(200) % 20) if cov == "few clusters" else cov)
+    for R in (None, rng.normal(size=(35, 41))):
+        found, expected = result.f_test(R), jax.tree.map(jax.numpy.asarray, result).f_test(R)
+        assert np.isfinite(found.statistic[0]) == (cov != "few clusters")
+        for a, b in zip(found, expected):
+            np.testing.assert_allclose(a, b, rtol=1e-9)
