@@ -59,6 +59,23 @@ def recompilations(fits, rows, p, route):
     return len(compiled), "calls", "all", NEARBY_CALLS
 
 
+def lasting_memory(calls, _route):
+    """Resident memory after calls whose rows, columns and targets all differ, beside that after half of them."""
+    half, whole = in_fresh_process(_after_other_sizes, calls)
+    return whole, "B", "after half of them", half
+
+
+def _after_other_sizes(calls):
+    import psutil
+
+    rng, resident = np.random.default_rng(0), []
+    for _ in range(calls):
+        rows, p, k = rng.integers((80, 1, 1), (2000, 65, 500))
+        jaxlsq.fit(rng.normal(size=(rows, p)), rng.normal(size=(rows, k)), multi_target=True)
+        resident.append(psutil.Process().memory_info().rss)
+    return resident[calls // 2], resident[-1]
+
+
 def in_fresh_process(function, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks import gauges, stream
+from benchmarks import gauges, scripts, stream
 from benchmarks.case import Gauge, Line, Race
 from benchmarks.workloads import groups, ridge, stacks, windows
 
@@ -106,7 +106,8 @@ def _ridge(size, gpu):
         yield Race(f"ridge head {label(*shape)}, k=5 {dtype}", lines, workload, dtype)
     shape = size(2_000), 100, 8
     workload = partial(ridge.cross_validation, *shape, "float64", penalties=20)
-    yield Race(f"ridge_cv {label(*shape)}, 20 penalties float64", [Line("jit", 10), Line("NumPy input", 10)], workload)
+    lines = [Line(route, 10, ("RidgeCV loop",)) for route in ("jit", "NumPy input")]
+    yield Race(f"ridge_cv {label(*shape)}, 20 penalties float64", lines, workload)
 
 
 def _tables(size, gpu):
@@ -124,10 +125,11 @@ def _tables(size, gpu):
 
 def _rolling(size, gpu):
     shape, others = (size(500), 2_520, 3), (21, 1_260)
-    lines = []
+    lines, plugins = [], ("polars-ds", "polars-ols")
     for route in ("jit", "NumPy input"):
-        lines.append(Line(route, 4, ("polars-ds", "polars-ols"), ", window 252"))
+        lines.append(Line(route, 4 if route == "jit" else 5, plugins, ", window 252"))
         lines += [Line(f"{route}, window {window}", 1 / 1.5, (route,)) for window in others]
+    lines.append(Line("Polars frame", 5, plugins, ", window 252"))
     workload = partial(windows.fits, *shape, "float64", window=252, other_windows=others)
     yield Race(f"rolling {label(*shape)} float64", lines, workload)
 
@@ -141,13 +143,16 @@ def _shapes(size, gpu):
     targets = size(100_000)
     for dtype in DTYPES:
         workload = partial(stacks.fits, 1, 200, 6, dtype, targets=targets, sse=True, gpu=gpu)
-        yield Race(
-            f"targets 200×6, {targets} with SSE {dtype}", [Line("jit", 1.3), Line("NumPy input")], workload, dtype
-        )
+        lines = [Line("jit"), Line("NumPy input", 1.3 if dtype == "float64" else None)]
+        yield Race(f"targets 200×6, {targets} with SSE {dtype}", lines, workload, dtype)
     lines = [Line(route, 20, ("per-target NumPy",)) for route in ("jit", "NumPy input")]
     workload = partial(stacks.fits, 1, 200, 6, "float64", targets=targets, sse=True, missing=0.05)
     yield Race(f"targets 200×6, {targets} with SSE, 5% missing float64", lines, workload)
-    yield Race("small 100×3 float64", [Line("NumPy input", 1, ("statsmodels",))], partial(stacks.single, 100, 3))
+    gaps = {"targets": size(20_000), "missing": 0.05}
+    title = f"targets 300×20, {gaps['targets']}, 5% missing float64"
+    yield Race(title, [Line("jit"), Line("NumPy input", 2)], partial(stacks.fits, 1, 300, 20, "float64", **gaps))
+    yield Race(title, [Line("grad", 1)], partial(stacks.gradients, 1, 300, 20, "float64", **gaps))
+    yield Race("small 100×3 float64", [Line("NumPy input", 0.5, ("statsmodels",))], partial(stacks.single, 100, 3))
 
 
 def _gauges(size, gpu):
@@ -160,6 +165,14 @@ def _gauges(size, gpu):
     shape = size(5_000), 700, 3
     lines = [Line(f"fewer {what}", 2) for what in ("rows", "fits", "groups")]
     yield Gauge(f"calls that compile near {label(*shape)}", lines, partial(gauges.recompilations, *shape))
+    calls = size(1_000)
+    yield Gauge(f"{calls} calls of other sizes", [Line("memory", 0.8)], partial(gauges.lasting_memory, calls))
+    yield Gauge("script of six small models", [Line("time", 0.5)], scripts.six_models)
+    yield Gauge(
+        f"script of windows on {size(1_100_000)} rows",
+        [Line("time"), Line("peak memory")],
+        partial(scripts.rolling, size(1_100_000)),
+    )
     rows, count = size(100_000_000), size(100_000)
     lines = [Line("peak memory", 1), Line("time", 0.8)]
     yield Gauge(f"stream {rows} rows in {count}", lines, partial(stream.measure, rows, count))

@@ -103,6 +103,19 @@ def ridge_dual(X, y, ridge):
     return X.T @ cho_solve(cho_factor(X @ X.T + ridge * jnp.eye(len(X), dtype=X.dtype)), y)
 
 
+def numpy_ridge_cv(X, y, penalties):
+    """Leave-one-out errors for every penalty from one batched eigendecomposition."""
+    centre, level = X.mean(1, keepdims=True), y.mean(1, keepdims=True)
+    Z, r = X - centre, (y - level)[..., None]
+    values, vectors = np.linalg.eigh(Z.mT @ Z)
+    rotated, shrunk = Z @ vectors, 1 / (values[..., None] + penalties)
+    coef = (rotated.mT @ r) * shrunk
+    errors = (r - rotated @ coef) / (1 - 1 / y.shape[1] - rotated**2 @ shrunk)
+    best = _squares(np, errors).argmin(-1)[:, None, None]
+    coef = vectors @ np.take_along_axis(coef, best, -1)
+    return np.concatenate([level - (centre @ coef)[:, 0], coef[..., 0]], -1)
+
+
 def groups_by_hand(X, y, weights, codes, count):
     A = design(jnp, X)
     weighted = A if weights is None else A * weights[:, None]

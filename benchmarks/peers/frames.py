@@ -100,11 +100,47 @@ def polars_ols_rolling(data, window, digits):
 
 def polars_sums(data):
     """Polars sums the products of each group, and NumPy solves them all at once."""
+    products = _products(data, with_squares=False)
+
+    def call():
+        keys, gram = products()
+        return keys, np.linalg.solve(gram[:, :-1, :-1], gram[:, :-1, -1:])
+
+    return Contender(call, lambda result: data.params_digits(result[1][np.argsort(result[0])]))
+
+
+def polars_sums_report(data):
+    """The same, on to a table of errors, tests and intervals."""
+    import polars as pl
+    from scipy import special
+
+    products, m = _products(data, with_squares=True), data.X.shape[-1] + 1
+
+    def call():
+        keys, gram = products()
+        inverse, df = np.linalg.inv(gram[:, :-1, :-1]), gram[:, 0, :1] - m
+        params = (inverse @ gram[:, :-1, -1:])[..., 0]
+        variance = (gram[:, -1, -1:] - (params * gram[:, -1, :-1]).sum(1, keepdims=True)) / df
+        stderr = np.sqrt(variance * inverse.diagonal(0, 1, 2))
+        t, reach = params / stderr, special.stdtrit(df, 0.975) * stderr
+        table = {"estimate": params, "stderr": stderr, "t": t, "p": 2 * special.stdtr(df, -abs(t))}
+        table |= {"low": params - reach, "high": params + reach, "key": keys.repeat(m)}
+        return pl.DataFrame({name: values.ravel() for name, values in table.items()})
+
+    def digits(result):
+        params, stderr = result.sort("key", maintain_order=True)["estimate", "stderr"].to_numpy().T
+        return min(data.params_digits(params), data.stderr_digits(stderr))
+
+    return Contender(call, digits)
+
+
+def _products(data, with_squares):
+    """A function that gives the keys, and each group's products of [1, X, y]."""
     import polars as pl
 
     frame = polars_frame(data)
     columns = [None, *map(pl.col, [*features(data), "y"])]
-    pairs = list(itertools.combinations_with_replacement(range(len(columns)), 2))[:-1]
+    pairs = list(itertools.combinations_with_replacement(range(len(columns)), 2))[: None if with_squares else -1]
 
     def total(i, j):
         factors = [f for f in (columns[i], columns[j], None if data.weights is None else pl.col("w")) if f is not None]
@@ -117,9 +153,9 @@ def polars_sums(data):
         sums = query.collect()
         gram = np.empty((len(sums), len(columns), len(columns)), data.X.dtype)
         gram[:, lower, upper] = gram[:, upper, lower] = sums.drop("key").to_numpy()
-        return sums["key"].to_numpy(), np.linalg.solve(gram[:, :-1, :-1], gram[:, :-1, -1:])
+        return sums["key"].to_numpy(), gram
 
-    return Contender(call, lambda result: data.params_digits(result[1][np.argsort(result[0])]))
+    return call
 
 
 def statsmodels_loop(data):

@@ -75,6 +75,7 @@ def reports(*shape, **traits):
         "Polars, string keys": string_keys,
     }
     peers = {"polars-ds": lambda: frames.polars_ds_report(data), "statsmodels": lambda: frames.statsmodels_loop(data)}
+    peers["Polars sums"] = lambda: frames.polars_sums_report(data)
     return Field(ours, peers, data.inputs)
 
 

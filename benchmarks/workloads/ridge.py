@@ -51,7 +51,11 @@ def cross_validation(*shape, penalties):
         "jit": lambda: jitted(ours, data.X, data.y, digits=digits),
         "NumPy input": lambda: Contender(lambda: ours(data.X, data.y), digits),
     }
-    return Field(routes, {"RidgeCV loop": loop}, data.inputs)
+    others = {
+        "RidgeCV loop": loop,
+        "NumPy": lambda: Contender(lambda: peers.numpy_ridge_cv(data.X, data.y, grid), digits),
+    }
+    return Field(routes, others, data.inputs)
 
 
 def _digits(data, grid, params):

@@ -36,6 +36,12 @@ def fits(*shape, window, other_windows):
     for other in other_windows:
         ours |= routes(other, f", window {other}")
     check = functools.partial(digits, window)
+
+    def frame():
+        table, options = frames.polars_frame(data), {"y": "y", "x": frames.features(data), "by": "key"}
+        return Contender(lambda: jaxlsq.regress(table, **options, window=window).fit.params, check)
+
+    ours["Polars frame"] = frame
     by_hand = jax.vmap(functools.partial(arrays.rolling_by_hand, window=window))
     peers = {
         "polars-ds": lambda: frames.polars_ds_rolling(data, window, check),

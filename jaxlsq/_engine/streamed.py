@@ -47,7 +47,7 @@ class Streamed(Solvable):
             centre = self._block(_products, None, model, (count - few) // 2, few).centre
         sums = self._about(np.asarray(centre), model)
         for _ in range(moves):
-            better = call(_moved, model, sums._replace(count=None, depth=None))
+            better = self.per_fit(_moved, model, sums._replace(count=None, depth=None))
             poor = np.flatnonzero((better != sums.centre).any(1))
             if not len(poor):
                 break
@@ -78,6 +78,9 @@ class Streamed(Solvable):
         while unfinished(state):
             state = step(state)
         return state
+
+    def per_fit(self, function: Callable[..., Any], model: Model, *arguments: Any) -> Any:
+        return call(_with_model, (function, model), *arguments)
 
     @property
     def _tree_height(self) -> int:
@@ -125,7 +128,12 @@ def _products(layout: Solvable, centre: Any, model: Model) -> Sums:
     return layout.products(centre, model)
 
 
-def _moved(model: Model, sums: Sums) -> Array:
+def _with_model(options: tuple[Callable[..., Any], Model], *arguments: Any) -> Any:
+    function, model = options
+    return function(*arguments, model)
+
+
+def _moved(sums: Sums, model: Model) -> Array:
     return jax.vmap(lambda one: moved(one.centre, one.weight, one.first, one.diagonal, model))(sums)
 
 

@@ -65,7 +65,7 @@ def inverse_form(V: Array, z: Array, tolerance: float, rounding: Array) -> tuple
     return _repeat(len(order), step, (V, z, xp.zeros_like(total(z)), xp.ones_like(total(size), bool)))[2:]
 
 
-def _by_reflections(rows: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, ...]:
+def _by_reflections(rows: np.ndarray, z: np.ndarray) -> tuple[Array, Array, Array]:
     """A row of zeros gets a direction of its own, so that it takes none from the others."""
     (j, m), rows = rows.shape[-2:], known(rows)
     blank = ~rows.any(-1)

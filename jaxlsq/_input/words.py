@@ -108,9 +108,9 @@ def unflushed(values: Array, work: np.dtype) -> Array:
         small = jnp.where(bits < 0, -size, size).astype(work) * float(kind.smallest_subnormal)
         return jnp.where(size < 1 << kind.nmant, small, values.astype(work))
     # Large enough to outlast a weight below 1, yet lost in the rounding of any data that is not refused as faint.
-    small = np.asarray(np.finfo(work).tiny * 2 ** (np.finfo(work).nmant // 3), values.dtype).view(integer)
+    stand_in = np.asarray(np.finfo(work).tiny * 2 ** (np.finfo(work).nmant // 3), values.dtype).view(integer)
     # Chosen among integers, which a CPU does while it is busy with floats.
-    bits = jnp.where((size > 0) & (size < 1 << kind.nmant), small, bits)
+    bits = jnp.where((size > 0) & (size < 1 << kind.nmant), stand_in, bits)
     return lax.bitcast_convert_type(bits, values.dtype).astype(work)
 
 

@@ -32,7 +32,7 @@ def einsum(subscripts: str, *operands: Array) -> Array:
 
 
 def lanes_first(arrays: Any) -> Any:
-    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), arrays)
+    return jax.tree.map(lambda leaf: leaf.transpose(-1, *range(leaf.ndim - 1)), arrays)
 
 
 def lanes_last(arrays: Any) -> Any:

@@ -57,6 +57,10 @@ class Solvable(Layout):
         """A loop whose step may call `sum`."""
         return lax.while_loop(unfinished, step, state)
 
+    def per_fit(self, function: Callable[..., Any], model: Model, *arguments: Any) -> Any:
+        """`function(*arguments, model)`, a step that reads no rows."""
+        return function(*arguments, model)
+
     def products(self, centre: Array | None, model: Model) -> Sums:
         """The sums about `centre` (fits, p + k), or else about a point near each fit's rows."""
         centre = self.centre(model) if centre is None else centre

@@ -2,7 +2,6 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -31,10 +30,9 @@ ALIASED_WITHIN = 4
 
 def first_pass(layout: Solvable, ridge: Array | None, model: Model) -> Solution:
     """Solve every fit. Those that may miss the promise are marked ILL_CONDITIONED, for repair."""
-    return solve_sums(layout.products(None, model), ridge, model)
+    return layout.per_fit(solve_sums, model, layout.products(None, model), ridge)
 
 
-@functools.partial(jax.jit, static_argnames="model")
 def solve_sums(sums: Sums, ridge: Array | None, model: Model) -> Solution:
     solve = functools.partial(solve_lanes, model=model, promise=promise_for(model))
     return across_fits(solve, model, sums.second.shape[1], sums.squares.shape[1], sums, ridge)

@@ -3,8 +3,6 @@
 Packed sums are rows (fits, size) of int64.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,10 +27,9 @@ SSE_DIGITS = 1e-3
 def reduce_rows(layout: Solvable, _: State, model: Model) -> Array:
     """The kernel that gives the packed sums (fits, 1, size) of some fits."""
     model = model._replace(result=np.dtype(model.work))  # the centre is kept in the sums, not in a result
-    return _packed(layout.products(None, model), model)[:, None]
+    return layout.per_fit(_packed, model, layout.products(None, model))[:, None]
 
 
-@functools.partial(jax.jit, static_argnames="model")
 def _packed(sums: Sums, model: Model) -> Array:
     packing = Packing(sums.second.shape[1], sums.squares.shape[1])
     precision = jnp.broadcast_to(np.asarray(model.precision or 0, model.work), sums.second.shape[:2])

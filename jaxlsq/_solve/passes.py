@@ -85,7 +85,7 @@ def solve_by_target(layout: Solvable, state: State, model: Model) -> Solution:
     sums = jax.tree.map(lambda leaf: leaf.reshape(fits * k, *leaf.shape[2:]), layout.sum(_products, centre, model))
     x, ridge, depth = jax.tree.map(lambda leaf: jnp.repeat(leaf, k, 0), (centre.X, _ridge(state), layout.depth()))
     sums = sums._replace(centre=jnp.concatenate([x, centre.y.reshape(-1, 1)], 1), depth=depth)
-    solution = solve_sums(sums, ridge, model)
+    solution = layout.per_fit(solve_sums, model, sums, ridge)
     settled = (solution.status == Status.OK) | (solution.status == Status.TOO_FEW_ROWS)
     solution = solution._replace(status=jnp.where(settled, solution.status, np.int8(Status.ILL_CONDITIONED)))
     return jax.tree.map(lambda leaf: leaf.reshape(fits, k, *leaf.shape[2:]), solution)

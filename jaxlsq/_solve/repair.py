@@ -83,17 +83,14 @@ class Progress(NamedTuple):
 def repair(layout: Solvable, first: Solution, ridge: Array | None, model: Model) -> Solution:
     """Improve on `first`, keeping its centre, which other targets may share."""
     centre = Centre(first.centre[:, 0].astype(model.work), first.y_centre.astype(model.work))
-    scale = _scale(layout.sum(_magnitudes, centre, model))
-    state = _start(layout.sum(_scaled_moments, (centre, scale), model), centre, scale, first, ridge, model)
-    depth = layout.depth()
+    scale = layout.per_fit(_scale, model, layout.sum(_magnitudes, centre, model))
+    moments, depth = layout.sum(_scaled_moments, (centre, scale), model), layout.depth()
+    state = layout.per_fit(_start, model, moments, centre, scale, first, ridge)
 
     def one_round(state: Progress) -> Progress:
-        return _improve(state, layout.sum(_read, _turned(state.point), model), depth, model)
+        return layout.per_fit(_improve, model, state, layout.sum(_read, lanes_first(state.point), model), depth)
 
-    return _finish(layout.repeat(lambda state: state.rounds_left.any(), one_round, state), depth, model)
-
-
-_turned = jax.jit(lanes_first)
+    return layout.per_fit(_finish, model, layout.repeat(lambda state: state.rounds_left.any(), one_round, state), depth)
 
 
 def _magnitudes(tile: Rows, centre: Centre, model: Model) -> Array:
@@ -101,8 +98,7 @@ def _magnitudes(tile: Rows, centre: Centre, model: Model) -> Array:
     return column_sums(w[..., None], w[..., None] * jnp.abs(Z), w[..., None] * jnp.abs(Y))
 
 
-@jax.jit
-def _scale(magnitudes: Array) -> Array:
+def _scale(magnitudes: Array, _: Model) -> Array:
     weight = magnitudes[:, :1]
     return 1 / dw.power_of_two(jnp.concatenate([weight, magnitudes[:, 1:] / weight], 1))
 
@@ -120,7 +116,6 @@ def _column_scale(scale: Array, model: Model) -> Array:
     return jnp.where(index(scale, 0) == 0, 1, scale)[model.first : -1]
 
 
-@functools.partial(jax.jit, static_argnames="model")
 def _start(moments: Any, centre: Centre, scale: Array, first: Solution, ridge: Array | None, model: Model) -> Progress:
     def start(moments: Any, centre: Centre, scale: Array, first: Solution, ridge: Array | None) -> Progress:
         sums, squares = moments
@@ -172,7 +167,6 @@ def _read(tile: Rows, point: Point, model: Model) -> Round:
     return Round(einsum("tin,tjn->tij", Q * w[:, None], Q), dw.on_grid(gradient, point.bound))
 
 
-@functools.partial(jax.jit, static_argnames="model")
 def _improve(state: Progress, sums: Round, depth: Array, model: Model) -> Progress:
     improve = functools.partial(_improve_lanes, model=model)
     return across_fits(improve, model, len(state.scales.mean), 1, state, lanes_last(sums), depth, axis=-1)
@@ -238,7 +232,6 @@ def _params(theta: dw.Pair, centre: Array, model: Model) -> Array:
     return jnp.where(index(row, 0) == 0, high + (error + low), theta[0])
 
 
-@functools.partial(jax.jit, static_argnames="model")
 def _finish(state: Progress, depth: Array, model: Model) -> Solution:
     def finish(state: Progress, depth: Array) -> Solution:
         point, scales = state.point, state.scales

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from jaxlsq import Status, fit, fit_groups, moments
+from jaxlsq import HAC, Cluster, Status, fit, fit_groups, moments
 from tests.oracle import digits, exact_fit
 from tests.problems import assert_same_fits, compilations, healthy, plain_params
 
@@ -174,3 +174,21 @@ def test_scattered_groups_read_by_stretches_are_the_sorted_groups(options, platf
     np.testing.assert_array_equal(found[1].status, expected[1].status)
     good = expected[1].status == Status.OK
     np.testing.assert_allclose(found[1].params[good], expected[1].params[good], rtol=1e-8)
+
+
+@pytest.mark.parametrize("shape", ["stack", "groups"])
+@pytest.mark.parametrize("cov", ["cluster", "HAC"])
+def test_errors_that_read_in_line_in_many_blocks(cov, shape, engine, rng):
+    X, y = healthy(rng, 21, 40, 2)
+    ids, weights = rng.integers(6, size=y.shape), rng.random(y.shape) * (rng.random(y.shape) > 0.1)
+    codes = rng.choice([-1, 0, 1, 3, 4, 5, 6], y.size, p=[0.1, 0.5, 0.1, 0.1, 0.1, 0.05, 0.05])
+
+    def errors():
+        if shape == "stack":
+            return fit(X, y, weights=weights, cov=Cluster(ids) if cov == "cluster" else HAC(2)).stderr
+        kind = Cluster(ids.ravel()) if cov == "cluster" else HAC(2)
+        return fit_groups(X.reshape(-1, 2), y.ravel(), codes, weights=weights.ravel(), cov=kind).stderr
+
+    expected = errors()
+    engine.use(block=BLOCK)
+    np.testing.assert_allclose(errors(), expected, rtol=1e-9)
