@@ -45,7 +45,7 @@ def stretch_shape(job: Job, problem: Problem, groups: int, plan: Plan) -> Shape 
     most_fits = min(rows * len(problem.X) // FEWEST_READS, fits_per_block(length, False, p, k, 4 * plan.block, plan))
     if n <= FEWEST_STRETCHES * rows or fits > most_fits or job.targets_per_block(n, p, k, plan) < k:
         return None
-    return None if is_panel(np.ravel(problem.codes)) else Shape(fits, rows, length, False, plan)
+    return None if is_panel(np.asarray(problem.codes).ravel()) else Shape(fits, rows, length, False, plan)
 
 
 def block_targets(job: Job, data: HostRows, plan: Plan) -> int:

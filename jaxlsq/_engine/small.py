@@ -87,8 +87,8 @@ def run(
         _fill(weights, (problem.weights,), order)
     if model.drop:
         weights[np.isnan(X).any(-1) | np.isnan(y).any(-1)] = 0
-    bounds = np.full(size.fits + 1, members * n, np.int32)
-    bounds[:fits] = np.cumsum(count) - count
+    places = np.full(size.fits + 2, members * n, np.int32)
+    places[:fits], places[-1] = np.cumsum(count) - count, fits
     if labels is not None:
         labels = _padded(np.broadcast_to(labels[..., order], (*problem.batch, n)).ravel(), size.rows)
 
@@ -96,7 +96,7 @@ def run(
     state = State(*jax.tree.map(lambda leaf: _padded(leaf, size.fits), (design, targets)))
     state = state._replace(targets=jax.tree.map(lambda leaf: _padded(leaf, size.fits, size.k), state.targets))
     options = general.kernel or job.kernel, job.reads == "line", model._replace(drop=False, precision=()), size, plan
-    results = call(_on_table, options, table, bounds, state, labels, brief=True)
+    results = call(_on_table, options, table, places, state, labels, brief=True)
     return jax.tree.map(lambda leaf: leaf[:fits, :k].copy(), general.narrow(results, p, size.p))
 
 
@@ -119,9 +119,10 @@ def _padded(array: np.ndarray, *sizes: int) -> np.ndarray:
 
 
 def _on_table(
-    options: tuple[Kernel, bool, Model, Size, Plan], table: Array, bounds: Array, state: State, labels: Array | None
+    options: tuple[Kernel, bool, Model, Size, Plan], table: Array, places: Array, state: State, labels: Array | None
 ) -> Any:
-    kernel, in_line, model, size, plan = options
+    """`places` holds the bounds of the fits, and then the number of those that are real."""
+    (kernel, in_line, model, size, plan), bounds = options, places[:-1]
     X, y, weights = (
         Strips([Strip(table, jnp.int32(size.rows * first), columns, False)], size.rows)
         for first, columns in ((0, size.p), (size.p, size.k), (size.p + size.k, 1))
@@ -133,7 +134,7 @@ def _on_table(
             layout = source.layout(Choice(fit, 1, jnp.int32(0), size.k), 4 * TILE * (size.p + size.k))
             return kernel(layout, jax.tree.map(lambda leaf: cut(leaf, fit, 1), state), model)
 
-        results = in_steps(one, [size.fits], [1])
+        results = in_steps(one, [size.fits], [1], steps=places[-1])
         return native(lambda: pack(results))
     X, y, weights = (strips.run(jnp.int32(0), size.rows) for strips in (X, y, weights))
     codes = (jnp.arange(size.rows)[:, None] >= bounds[1:]).sum(1, dtype=jnp.int32) if size.fits > 1 else None

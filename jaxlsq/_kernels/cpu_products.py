@@ -134,14 +134,18 @@ class _Kernel:
     def _sampled_centre(self, place: Array) -> Array:
         member, start, count = place
 
-        def sample(offset: Array) -> Array:
-            """A row, and then whether it is usable."""
-            row = self.fits.read(member, jnp.clip(start + offset, 0, self.fits.rows - 1), 1)
+        def sample(i: Array, rows: Array) -> Array:
+            """The first, the middle or the last row, and then whether it is usable."""
+            row = self.fits.read(
+                member, jnp.clip(start + jnp.where(i < 2, (count >> 1) * i, count - 1), 0, self.fits.rows - 1), 1
+            )
             keep = usable(row._replace(present=(count > 0)[None, None]), self.model)
             assert keep is not None
-            return jnp.concatenate([part.astype(self.model.work) for part in (row.X[0][0], row.y[0][0], keep)], 1)
+            parts = row.X[0][0, 0], row.y[0][0, 0], keep[0]
+            return put(rows, jnp.concatenate([part.astype(self.model.work) for part in parts]), i)
 
-        rows = stored(jnp.concatenate([sample(offset) for offset in (jnp.int32(0), count >> 1, count - 1)]))
+        # In a loop, so that the reads form a chain.
+        rows = loop(0, 3, sample, jnp.zeros((3, self.width + 1), self.model.work))
         spare = jnp.zeros_like(rows[0, :-1])
         for row in rows if self.filtered else ():
             spare = jnp.where(row[-1] > 0, row[:-1], spare)

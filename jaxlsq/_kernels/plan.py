@@ -15,9 +15,9 @@ TILE_OVERHEAD = 25
 # The cores that array operations need to match one native call, up to each number of columns of [X, y].
 NATIVE_WORTH = {4: 0.5, 10: 1, 160: 2, 320: 1}
 # They need so many times as many for groups and long fits, which they have to gather into tiles.
-GATHERED_WORTH = 3
+GATHERED_WORTH = 4
 # More targets than this, and than there are columns, are better read as the vector axis.
-NATIVE_TARGETS = 12
+NATIVE_TARGETS = 24
 
 
 class Plan(NamedTuple):

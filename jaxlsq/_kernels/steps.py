@@ -17,10 +17,12 @@ def whole_shape(part: tuple[int, ...], totals: Sequence[int], sizes: Sequence[in
     return (*(total if own == size else own for own, total, size in zip(part, totals, sizes)), *part[len(totals) :])
 
 
-def in_steps(block: Callable[..., Any], totals: Sequence[int], sizes: Sequence[int], last: bool = False) -> Any:
+def in_steps(
+    block: Callable[..., Any], totals: Sequence[int], sizes: Sequence[int], last: bool = False, steps: Array = None
+) -> Any:
     """Join the pytrees (*sizes, ...) that `block(*starts)` gives into one of (*totals, ...), or on the `last` axes.
 
-    The last block along each axis overlaps its neighbour, so nothing is padded.
+    The last block along each axis overlaps its neighbour, so nothing is padded. Blocks beyond `steps` are zeros.
     """
     zero, counts = jnp.int32(0), [math.ceil(total / size) for total, size in zip(totals, sizes)]
     if math.prod(counts) == 1:
@@ -47,7 +49,12 @@ def in_steps(block: Callable[..., Any], totals: Sequence[int], sizes: Sequence[i
         shape = (*part.shape[: -len(totals)], *totals) if last else whole_shape(part.shape, totals, sizes)
         return jnp.zeros(shape, part.dtype)
 
-    return loop(0, math.prod(counts), step, jax.tree.map(room, block.eval_shape(*[zero] * len(totals))))
+    return loop(
+        0,
+        math.prod(counts) if steps is None else steps,
+        step,
+        jax.tree.map(room, block.eval_shape(*[zero] * len(totals))),
+    )
 
 
 def pick(results: Any, fit: Array, target: Array) -> Any:

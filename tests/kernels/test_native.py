@@ -30,7 +30,15 @@ def operations(function, folder):
 
 
 @pytest.mark.parametrize(
-    ("route", "p"), [("plain", 3), ("plain", 16), ("weights and gaps", 5), ("float32 groups", 8), ("frame", 5)]
+    ("route", "p"),
+    [
+        ("plain", 3),
+        ("plain", 16),
+        ("weights and gaps", 5),
+        ("weights and gaps", 15),
+        ("float32 groups", 8),
+        ("frame", 5),
+    ],
 )
 def test_the_products_and_the_solve_are_one_call_each(route, p, rng, tmp_path):
     X, y = healthy(rng, 64, 1000, p)
