@@ -57,6 +57,8 @@ def main(command: str = "", *arguments: str) -> None:
     if command == "test":
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ENVIRONMENT / "compiled"))
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        # Dozens of tests start a process, and without bytecode each would take seconds longer to import JAX.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     for step in steps[:-1]:
         python(*step.split())
     python(*steps[-1].split(), *arguments)

@@ -102,8 +102,8 @@ def cells(result, earlier=None):
         "jaxlsq": _timing(ours) + (" **wrong**" if result.wrong else "") if ours else amount(result.value, result.unit),
         "fastest peer": fastest and f"{family(result.fastest)} {_timing(fastest)}",
         "speed-up": fastest and times(fastest.seconds / result.value),
-        "target against": result.goal and result.reference and _reference(result),
-        "ratio": result.goal and result.reference and times(result.ratio),
+        "target against": (result.goal or not ours) and result.reference and _reference(result),
+        "ratio": (result.goal or not ours) and result.reference and times(result.ratio),
         "needed": result.goal and times(result.goal) + (" **missed**" if result.missed else ""),
         "reads": read and times(result.value / read),
         # A copy moves every byte twice, and a fit once.

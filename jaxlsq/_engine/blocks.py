@@ -25,6 +25,8 @@ MOST_EXECUTABLES = 100
 # The sums and results of a block are allocated anew for each, and are quick to touch only while they stay small.
 COPIES = 12
 
+_looking_up = threading.Lock()
+
 
 def host_plan() -> Plan:
     """Each thread has a block of its own, so each block has one core."""
@@ -51,9 +53,9 @@ def call(function: Callable[..., Any], options: Any, *arguments: Any, brief: boo
     A `brief` function has so little work that it is compiled in a hurry.
     """
     leaves, tree = jax.tree.flatten(arguments)
-    compiled = _compiled(
-        function, options, brief, tree, *[(np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves]
-    )
+    types = [(np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves]
+    with _looking_up:  # or each thread would compile a function of its own
+        compiled = _compiled(function, options, brief, tree, *types)
     with own_settings(), jax.core.eval_context():
         packed = compiled(*leaves)
     return (

@@ -26,7 +26,7 @@ from jaxlsq._layouts.grouping import Grouping, group_rows
 from jaxlsq._layouts.layout import Kernel, State
 
 # Repair holds many temporaries, so its blocks are smaller by this factor. Smaller still, dispatch would dominate.
-AGAIN_SMALLER = 4
+AGAIN_SMALLER = 8
 
 
 def run(job: Job, problem: Problem, state: State, labels: Array | None) -> Any:
@@ -99,7 +99,9 @@ def _run(job: Job, problem: Problem, state: State, grouping: Grouping | None, pl
 
 def _first(job: Job, problem: Problem, data: HostRows, state: State, plan: Plan) -> Any:
     fits, grouping = np.arange(data.fits), data.grouping
-    if grouping is not None and len(grouping.bounds) > 1 and (stretch := stretch_shape(job, problem, data.fits, plan)):
+    stretch = None if grouping is None or len(grouping.bounds) == 1 else stretch_shape(job, problem, data.fits, plan)
+    # Members that have since become targets make the rows wider, and then a stretch may no longer fit in a block.
+    if grouping is not None and stretch is not None and np.diff(grouping.cuts.sum(1)).max() <= stretch.rows:
         everywhere = Streamed(data, fits, grouping.cuts, slice(0, data.k), stretch)
         return in_blocks(lambda _: _stream(job.kernel, everywhere, state), slices(data.fits, data.fits), [data.fits])
     size = block_targets(job, data, plan)

@@ -53,7 +53,7 @@ def native(function: Callable[[], Any]) -> Any:
     loops that it can count, and drops what feeds no result. So every argument is hidden behind a barrier, and is read
     for one more result, which another barrier keeps. Empty arrays, which cannot be read, stay outside.
     """
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+    traced, shapes = jax.make_jaxpr(jax.jit(function), return_shape=True)()  # as one equation, to be traced only once
     passed = [i for i, value in enumerate(traced.consts) if value.size and isinstance(value, jax.Array)]
 
     def call(arguments: Sequence[Array]) -> tuple[list[Array], Array]:

@@ -44,6 +44,8 @@ def distinct_keys(columns: Sequence[Series], coded: Coded) -> list[Series]:
 def _code_column(series: Series) -> Coded:
     if series.dtype.is_nested():
         raise TypeError(f"column {series.name!r} holds {series.dtype} values, which cannot be keys; split it up first")
+    if series.dtype == nw.Object and series.implementation.is_polars():
+        raise TypeError(f"column {series.name!r} holds Python objects, which Polars cannot compare; cast them first")
     if len(series) == 0:
         return Coded(np.zeros(0, np.int32), np.zeros(0, np.intp))
     series = unwrapped(series)

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxlsq import Status, fit
-from tests.problems import assert_same_fits, healthy
+from jaxlsq import Status, fit, fit_groups
+from tests.problems import assert_same_fits, healthy, plain_params
 
 
 @pytest.mark.parametrize("route", ["numpy", "numpy, dropping", "vmap"])
@@ -66,3 +66,13 @@ def test_derivatives_of_targets_with_their_own_rows(options, rng, float64):
     for found, expected in zip(two_orders(False), two_orders(True)):
         assert np.isfinite(found).all()
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-7 * np.abs(expected).max())
+
+
+def test_targets_with_their_own_rows_in_scattered_groups(engine, rng):
+    X, y = healthy(rng, 40_000, 2, targets=32)
+    codes, y[rng.random(y.shape) < 0.1] = rng.integers(3, size=40_000), np.nan
+    engine.use(block=1 << 15)
+    found = fit_groups(X, y, codes, missing="drop")
+    for group, target in (0, 0), (2, 31):
+        rows = (codes == group) & ~np.isnan(y[:, target])
+        np.testing.assert_allclose(found.params[group, target], plain_params(X[rows], y[rows, target]), rtol=1e-9)

@@ -261,3 +261,9 @@ def test_an_old_polars_is_refused(monkeypatch):
     monkeypatch.setattr(pl, "__version__", "1.0.0")
     with pytest.raises(ImportError, match=r"needs Polars 1\.1"):
         regress(pl.DataFrame({"y": D_Y}), y="y", x=[])
+
+
+def test_a_key_of_polars_objects_is_refused():
+    table = pl.DataFrame({"x": [0, 1], "y": [1, 2], "key": pl.Series([object(), object()], dtype=pl.Object)})
+    with pytest.raises(TypeError, match="'key' holds Python objects"):
+        regress(table, y="y", x="x", by="key")
