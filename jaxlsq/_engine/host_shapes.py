@@ -17,7 +17,7 @@ SMALL = 1 << 10
 # Any number of targets up to this has its own kernel, and so has any number in a call of more than so many values.
 FEW_TARGETS, WORTH_COMPILING = 16, 1 << 24
 # Reading a table by stretches pays if it has more than so many, and each saves so many scattered reads per group.
-FEWEST_STRETCHES, FEWEST_READS = 2, 32
+FEWEST_STRETCHES, FEWEST_READS = 2, 64
 
 
 def block_shape(count: np.ndarray, p: int, k: int, plan: Plan, block: int) -> Shape:

@@ -37,7 +37,7 @@ class Size(NamedTuple):
     k: int
 
 
-# With the intercept, the columns fill whole vectors.
+# With the intercept and a target, the columns fill whole vectors.
 SIZES = {"fits": (1, 64), "rows": (1024, 8192), "p": (14, 30, 70), "k": (1, 8, 64, 512)}
 # The rows of a tile, for the kernels that need tiles.
 TILE = 64
@@ -103,10 +103,9 @@ def run(
 def _fill(room: np.ndarray, pieces: Pieces, order: Any) -> None:
     first = 0
     for piece in pieces:
-        plain = type(piece) is np.ndarray and piece.dtype.kind != "V"
-        room[..., first : (first := first + piece.shape[-1])] = (piece if plain else to_words(piece, FLOAT64, 1)[0])[
-            ..., order, :
-        ]
+        values = piece if type(piece) is np.ndarray and piece.dtype.kind != "V" else to_words(piece, FLOAT64, 1)[0]
+        room[..., first : first + piece.shape[-1]] = values[..., order, :]
+        first += piece.shape[-1]
 
 
 def _padded(array: np.ndarray, *sizes: int) -> np.ndarray:

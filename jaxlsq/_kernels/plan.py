@@ -54,7 +54,7 @@ class Plan(NamedTuple):
         return self.work == FLOAT32 or not self.serial
 
 
-CPU = Plan(serial=True, block=1 << 19, host_block=1 << 21, repair_block=1 << 16, work=FLOAT64, small=1 << 22)
+CPU = Plan(serial=True, block=1 << 19, host_block=1 << 21, repair_block=1 << 16, work=FLOAT64, small=5 << 20)
 # Steps of half a gigabyte or more fill a GPU, and bound the scratch.
 GPU = Plan(serial=False, block=1 << 27, host_block=1 << 24, repair_block=1 << 21, work=FLOAT64, copies=16)
 TPU = GPU._replace(work=FLOAT32)
