@@ -85,6 +85,12 @@ def index(values: Array, axis: int) -> Array:
     return lax.broadcasted_iota(jnp.int32, values.shape, axis)
 
 
+def first_least(values: Array) -> Array:
+    """`argmin` along the last axis. Before JAX 0.12, that of float64 cannot be split among devices with x64 off."""
+    later = values > values.min(-1, keepdims=True)
+    return jnp.where(later, values.shape[-1], index(values, values.ndim - 1)).min(-1)
+
+
 def add_diagonal(matrix: Array, values: Array) -> Array:
     return jnp.where(index(matrix, 0) == index(matrix, 1), matrix + values, matrix)
 

@@ -20,7 +20,7 @@ from jaxlsq._input.arrays import known
 from jaxlsq._input.types import NAN, Array, Centre, Model
 from jaxlsq._kernels import short_sums
 from jaxlsq._kernels.interface import across_fits, inner
-from jaxlsq._kernels.lanes import add_diagonal, diagonal, einsum, transpose
+from jaxlsq._kernels.lanes import add_diagonal, diagonal, einsum, first_least, transpose
 from jaxlsq._kernels.plan import even_part
 from jaxlsq._kernels.tiles import centred, only
 from jaxlsq._layouts.layout import State
@@ -41,7 +41,7 @@ class BestPenalty:
 
     def __call__(self, layout: Whole, state: State, model: Model) -> Array:
         errors = leave_one_out(layout, state.design[:, 0], model, self.wide, self.maybe_zero)
-        return lax.argmin(jnp.where(jnp.isnan(errors), np.float32("inf"), errors), errors.ndim - 1, jnp.int32)
+        return first_least(jnp.where(jnp.isnan(errors), np.float32("inf"), errors))
 
 
 class Unpenalised(NamedTuple):

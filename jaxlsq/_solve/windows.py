@@ -24,7 +24,7 @@ from jaxlsq._input.types import Array, Centre, Model, Rows, Words
 from jaxlsq._input.words import minus, unflushed
 from jaxlsq._kernels.array_products import cross_products
 from jaxlsq._kernels.interface import across_fits, inner
-from jaxlsq._kernels.lanes import lanes_first, lanes_last
+from jaxlsq._kernels.lanes import first_least, lanes_first, lanes_last
 from jaxlsq._kernels.native import get, put
 from jaxlsq._kernels.sums import Sums, add_about, heavier_centre, joint_mean, mean, shift
 from jaxlsq._kernels.tiles import columns, fused_sums, only, row_weights, usable
@@ -130,7 +130,7 @@ def chunk_totals(rows: Rows, position: Array, window: Window, model: Model) -> S
     tile = Rows(*(tuple(only(keep, word) for word in words) for words in (rows.X, rows.y)))
 
     # The mean is found as a step from the heaviest row, so a column that is constant has sums of exactly zero.
-    heaviest = jnp.argmax(weights, 1)[:, None, None]
+    heaviest = first_least(-weights)[:, None, None]
     start = [known(jnp.take_along_axis(words[0], heaviest, 1, mode="clip")[:, 0].astype(work)) for words in tile[:2]]
 
     def about(centre: Array) -> list[Array]:
@@ -166,7 +166,9 @@ def whole_chunks(totals: Sums, last_position: Array, steps: Array, chunk: Any, w
         earlier = _carried(earlier, length <= last_position, window.decay(length, run.weight.dtype))
         return add_about(earlier, run, lax.stop_gradient(joint_mean(earlier, run))), None
 
-    return jax.tree.map(lambda leaf: jnp.roll(leaf, 1, -1), lax.scan(step, totals, steps)[0])
+    # On JAX 0.11, the derivative of a loop of no steps crashes the compiler under `shard_map`.
+    run = lax.scan(step, totals, steps)[0] if len(steps) else totals
+    return jax.tree.map(lambda leaf: jnp.roll(leaf, 1, -1), run)
 
 
 def each_window(
@@ -195,7 +197,8 @@ def each_window(
         row = jax.tree.map(lambda leaf: lax.dynamic_index_in_dim(leaf, i, 1, keepdims=False)[1:], earlier)
         return _add_row(part, before(row, window.rows - length - i, position[:, 0]))
 
-    middle = lax.fori_loop(0, window.rows % length, add_remainder, middle)
+    if isinstance(window.rows, jax.Array) or window.rows % length:  # no empty loop, as in `whole_chunks`
+        middle = lax.fori_loop(0, window.rows % length, add_remainder, middle)
     # The window that ends at slot i starts at slot i + 1 of `earlier`, so the last suffix gains a row that is absent.
     distance = jnp.where(slot > 0, window.rows - slot, np.iinfo(np.int32).max)
     head = before(jax.tree.map(lambda leaf: leaf[:-1], earlier), distance, position[:, :1])
