@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from jaxlsq import HAC, Cluster, Status, fit, fit_groups, moments
+from jaxlsq._engine.sealed import default_plan
 from tests.oracle import digits, exact_fit
 from tests.problems import assert_same_fits, compilations, healthy, plain_params
 
@@ -134,8 +135,9 @@ def test_a_shuffled_group_longer_than_a_block_beside_short_ones(engine, rng):
 
 
 def test_the_input_is_never_copied_whole():
-    X, y = np.broadcast_to(np.eye(250, 5), (40_000, 250, 5)), np.broadcast_to(np.arange(250), (40_000, 250))
-    fit(X[:2000], y[:2000])
+    fits = default_plan().host_block // 50  # thirty blocks
+    X, y = np.broadcast_to(np.eye(250, 5), (fits, 250, 5)), np.broadcast_to(np.arange(250), (fits, 250))
+    fit(X[: fits // 20], y[: fits // 20])
     tracemalloc.start()
     try:
         assert fit(X, y).ok.all()
