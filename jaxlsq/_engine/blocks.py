@@ -20,7 +20,7 @@ OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "cpu-pa
 IN_A_HURRY = {"xla_backend_optimization_level": 1}
 # Results of up to this many elements are copied together sooner than they are fetched one by one.
 WORTH_PACKING = 1 << 15
-# Those used least lately are dropped. Each holds some 10 MB, and a few hundred of the 65,530 mappings that Linux allows.
+# Those used least lately are dropped. Each holds some 10 MB, and a few hundred of the 65,530 mappings Linux allows.
 MOST_EXECUTABLES = 100
 # The sums and results of a block are allocated anew for each, and are quick to touch only while they stay small.
 COPIES = 12
