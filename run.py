@@ -47,8 +47,8 @@ def install(command: str, requirements: str) -> None:
 
 
 def main(command: str = "", *arguments: str) -> None:
-    if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit(f"jaxlsq needs Python 3.11 or newer, and this is {sys.version.split()[0]}; run it with a newer one")
+    if sys.version_info < (3, 15):  # noqa: UP036
+        sys.exit(f"jaxlsq needs Python 3.15 or newer, and this is {sys.version.split()[0]}; run it with a newer one")
     if command not in COMMANDS:
         print(__doc__)
         sys.exit(0 if command in ("", "-h", "--help") else f"There is no command {command!r}.")

@@ -1,8 +1,5 @@
 """Least squares for thousands to millions of independent regressions, in pure JAX."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
 from jaxlsq._api.fit import fit, fit_groups
 from jaxlsq._api.moments import Moments, moments
 from jaxlsq._api.result import Fit
@@ -15,9 +12,9 @@ from jaxlsq._stored import export as _export
 from jaxlsq._stored import migrations as _migrations
 from jaxlsq._stored.pickles import restore
 
-if TYPE_CHECKING:
-    from jaxlsq._tables.regress import regress
-    from jaxlsq._tables.result import Regression
+# Tables load on first use, so that fitting arrays imports only JAX and NumPy.
+lazy from jaxlsq._tables.regress import regress
+lazy from jaxlsq._tables.result import Regression
 
 __all__ = [
     "HAC",
@@ -43,14 +40,3 @@ __all__ = [
 
 _export.register()
 _migrations.supply_old_names()
-
-
-def __getattr__(name: str) -> Any:
-    """Tables load on first use, so that fitting arrays imports only JAX and NumPy."""
-    if name in ("regress", "Regression"):
-        return getattr(importlib.import_module("jaxlsq._tables.regress"), name)
-    raise AttributeError(f"module 'jaxlsq' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__

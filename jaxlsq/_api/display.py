@@ -1,17 +1,13 @@
 """How a fit prints."""
 
-from typing import TYPE_CHECKING
-
 import jax
 import numpy as np
 
 from jaxlsq._solve.solution import Status
-
-if TYPE_CHECKING:
-    from jaxlsq._api.result import Fit
+lazy from jaxlsq._api.result import Fit
 
 
-def describe(fit: "Fit") -> str:
+def describe(fit: Fit) -> str:
     params = fit._solution.params
     if not isinstance(params, np.ndarray | jax.Array) or isinstance(params, jax.core.Tracer) or params.ndim == 0:
         return f"Fit(params={params!r})"

@@ -63,7 +63,7 @@ class Moments(Stored):
         return self._lead[-2] if self._form.grouped else None
 
     @constants_may_move
-    def __add__(self, other: "Moments") -> "Moments":
+    def __add__(self, other: Moments) -> Moments:
         """The moments of the rows of both. The one with fewer groups counts as having no rows in the others."""
         if not isinstance(other, Moments):
             return self if isinstance(other, int | np.integer) and other == 0 else NotImplemented
@@ -84,7 +84,7 @@ class Moments(Stored):
     __radd__ = __add__  # `sum` starts from 0
 
     @constants_may_move
-    def sum(self, axis: int = 0) -> "Moments":
+    def sum(self, axis: int = 0) -> Moments:
         """Merge along a leading axis, such as the one that `vmap` or `all_gather` adds."""
         rank = len(self._lead) - 2
         if not -rank <= operator.index(axis) < rank or self._lead[axis % rank] == 0:
@@ -103,7 +103,7 @@ class Moments(Stored):
         return functools.reduce(operator.add, odd, take(parts, 0))
 
     @constants_may_move
-    def regroup(self, codes: ArrayLike, num_groups: int) -> "Moments":
+    def regroup(self, codes: ArrayLike, num_groups: int) -> Moments:
         """Move group i to position `codes[i]` of `num_groups`. A negative code discards its group."""
         if self.num_groups is None:
             raise ValueError("these moments have no groups to move; pass groups= to moments()")
@@ -182,11 +182,11 @@ class Moments(Stored):
     def _as(self, result: np.dtype) -> Encoded:
         return self._state._replace(nudge=self._state.nudge.astype(result))
 
-    def _padded(self, groups: int) -> "Moments":
+    def _padded(self, groups: int) -> Moments:
         source = np.arange(groups)
         return self if groups == self._lead[-2] else self._take_groups(np.where(source < self._lead[-2], source, -1))
 
-    def _take_groups(self, source: np.ndarray) -> "Moments":
+    def _take_groups(self, source: np.ndarray) -> Moments:
         """Group i of the result is group `source[i]`, or empty where that is negative."""
         axis, (target,) = len(self._lead) - 2, np.nonzero(source >= 0)
         before: tuple[Any, ...] = (slice(None),) * axis
@@ -203,7 +203,7 @@ class Moments(Stored):
             return Moments(_placed(take(to_bits(self._state)), self._state.nudge.dtype, like=self), self._form)
         return jax.tree.map(take, self)
 
-    def _unshared(self) -> "Moments":
+    def _unshared(self) -> Moments:
         """The same moments with a design for each target."""
         if not self._form.shared:
             return self

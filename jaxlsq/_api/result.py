@@ -2,7 +2,7 @@
 
 import dataclasses
 from types import EllipsisType
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -24,7 +24,7 @@ from jaxlsq._input.types import Array
 from jaxlsq._solve.solution import Solution, Status, ridge_df
 
 # What picks along one axis.
-Index: TypeAlias = ArrayLike | slice | EllipsisType | None
+type Index = ArrayLike | slice | EllipsisType | None
 
 
 @jax.tree_util.register_dataclass
@@ -44,7 +44,7 @@ class Fit(Stored):
     __iter__ = None
 
     @constants_may_move
-    def __getitem__(self, index: Index | tuple[Index, ...]) -> "Fit":
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> Fit:
         """Some of the fits, by NumPy's rules over the batch axes. Groups and targets are numbered afresh.
 
         >>> import jaxlsq

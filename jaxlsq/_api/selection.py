@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,12 @@ from jaxlsq._inference.kind import SERIES, TARGETS, Kind
 from jaxlsq._input.arrays import is_jax, is_traced, namespace
 from jaxlsq._input.types import Array
 from jaxlsq._solve.solution import Status
-
-if TYPE_CHECKING:
-    from jaxlsq._api.result import Fit
+lazy from jaxlsq._api.result import Fit
 
 ALL = slice(None)
 
 
-def select(fit: "Fit", index: Any) -> "Fit":
+def select(fit: Fit, index: Any) -> Fit:
     batch = fit.sse.shape
     entries, shape = _entries(index, batch)
     places = dict(zip(fit._kind.roles[::-1], _places(entries, len(batch))[::-1]))
@@ -127,7 +125,7 @@ def _is_run(entry: Any) -> bool:
     return not is_traced(entry) and bool((np.diff(entry) == 1).all() and (entry >= 0).all())
 
 
-def for_rows(fit: "Fit", lag: Any = 0) -> "Fit":
+def for_rows(fit: Fit, lag: Any = 0) -> Fit:
     """The fit, once it is sure what its axes mean. `jax.tree.map` and `vmap` remove axes without telling it."""
     roles, rank = fit._kind.roles, fit.sse.ndim
     if 0 < rank < len(roles):

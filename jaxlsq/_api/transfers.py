@@ -2,18 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import jax
 import numpy as np
 
 from jaxlsq._input.arrays import is_jax
 
-Arguments = ParamSpec("Arguments")
-Returned = TypeVar("Returned")
 
-
-def constants_may_move(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+def constants_may_move[**Arguments, Returned](function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
     """Decorate a public function. If all the arrays it is given are JAX's, what reaches the device is only constants.
 
     Those are such as an index or a confidence level, which the guard would refuse as it does data.

@@ -47,7 +47,7 @@ class Job(NamedTuple):
     # row, or nothing that would let targets be split.
     per_target: Literal["number", "scores", "gram", "joint"] = "number"
     # The job to run if members of a batch that share one design become its targets, and each misses its own rows.
-    own_rows: "Job | None" = None
+    own_rows: Job | None = None
     general: General | None = None
 
     def targets_per_block(self, n: int, p: int, k: int, plan: Plan) -> int:

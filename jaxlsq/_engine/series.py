@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,7 @@ from jaxlsq._solve.windows import LONGEST_CHUNK, Window
 TOTALS_PER_BLOCK = 8
 
 # What to make of each window's sums, for which model and windows.
-Options: TypeAlias = tuple[Callable[..., Any], Model, Window]
+type Options = tuple[Callable[..., Any], Model, Window]
 
 
 class Panel(NamedTuple):
@@ -49,7 +49,7 @@ class Panel(NamedTuple):
     def packing(self) -> Packing:
         return Packing(self.rows.X[0].shape[-1], self.rows.y[0].shape[-1])
 
-    def end_to_end(self) -> "Panel":
+    def end_to_end(self) -> Panel:
         def flat(leaf: Array) -> Array:
             rest = leaf.shape[len(shape) :]
             return namespace(leaf).broadcast_to(leaf, shape + rest).reshape(math.prod(shape), *rest)
@@ -71,7 +71,7 @@ class Sweep(NamedTuple):
 
 
 # Runs a sweep over a number of chunks, and joins the results.
-Runner: TypeAlias = Callable[[Sweep, int], Any]
+type Runner = Callable[[Sweep, int], Any]
 
 
 def _on_host(sweep: Sweep, chunks: int) -> Any:

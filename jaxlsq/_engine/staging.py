@@ -188,7 +188,7 @@ def _from_rows(
 
 def _copy_piece(
     views: list[np.ndarray],
-    read: "functools.partial[np.ndarray]",
+    read: functools.partial[np.ndarray],
     piece: np.ndarray,
     words: int,
     columns: slice | np.ndarray,

@@ -86,7 +86,7 @@ class Streamed(Solvable):
     def _tree_height(self) -> int:
         return (len(self.cuts) - 1).bit_length()
 
-    def _only(self, some: np.ndarray) -> "Streamed":
+    def _only(self, some: np.ndarray) -> Streamed:
         """Some of the fits, in as few blocks as hold them."""
         cuts, kept = self.cuts[:, some], [0]
         rows = cuts.sum(1)

@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -44,7 +44,7 @@ class Cluster:
         return ((), self.ids) if isinstance(self.ids, str) else ((self.ids,), None)
 
     @classmethod
-    def tree_unflatten(cls, name: str | None, leaves: tuple[Any, ...]) -> "Cluster":
+    def tree_unflatten(cls, name: str | None, leaves: tuple[Any, ...]) -> Cluster:
         cluster = object.__new__(cls)  # JAX passes placeholders, which must not be coded
         object.__setattr__(cluster, "ids", leaves[0] if name is None else name)
         return cluster
@@ -84,7 +84,7 @@ class ByPeriod:
     periods: Array  # (n,) integers; a fit's rows are in time order, so those of one period follow one another
 
 
-Covariance: TypeAlias = Literal["classical", "HC0", "HC1", "HC2", "HC3"] | Cluster | HAC | ByPeriod
+type Covariance = Literal["classical", "HC0", "HC1", "HC2", "HC3"] | Cluster | HAC | ByPeriod
 
 
 class Sandwich(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from jax import lax
+lazy from scipy import linalg  # so that fitting imports only JAX and NumPy
 
 from jaxlsq._inference.either import root, total
 from jaxlsq._input.arrays import is_jax, known, namespace
@@ -78,8 +79,6 @@ def _by_reflections(rows: np.ndarray, z: np.ndarray) -> tuple[Array, Array, Arra
 
 
 def _by_pivoted_cholesky(V: np.ndarray, z: np.ndarray, least: np.ndarray) -> tuple[float, bool]:
-    from scipy import linalg  # so that fitting imports only JAX and NumPy
-
     U, order, rank, _ = linalg.lapack.dpstrf(V, tol=0)
     if rank < len(V) or not (U.diagonal() ** 2 > least[order - 1]).all():
         return 0, False

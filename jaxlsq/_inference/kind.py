@@ -25,7 +25,7 @@ class Kind:
     def roles(self) -> tuple[str, ...]:
         return (SERIES,) * (self.grouped or self.rolling) + (TARGETS,) * self.multi_target
 
-    def keeping(self, roles: tuple[str, ...]) -> "Kind":
+    def keeping(self, roles: tuple[str, ...]) -> Kind:
         """The kind of a batch in which only these roles are left."""
         kind = self
         if SERIES not in roles:

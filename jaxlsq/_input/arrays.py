@@ -3,7 +3,7 @@
 import functools
 import numbers
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,10 @@ from jaxlsq._input.labels import column_names, library_of
 from jaxlsq._input.objects import LONG_INTEGER, real_numbers
 from jaxlsq._input.types import FLOAT32, FLOAT64, Array, Words
 from jaxlsq._input.words import is_float, to_words, word_count
+lazy from jaxlsq._input.numeric import frame_as_arrays, series_as_array  # plain arrays need no narwhals
 
 # Arrays (..., n, columns) that stand side by side. Each keeps its own type.
-Pieces: TypeAlias = tuple[Array, ...]
+type Pieces = tuple[Array, ...]
 
 
 class Columns(tuple):  # type: ignore[type-arg]
@@ -30,8 +31,6 @@ def as_array(values: Any, name: str) -> Array:
 def as_pieces(values: Any, name: str) -> tuple[Pieces, tuple[int, ...]]:
     """The pieces, and the shape that they stand for."""
     if column_names(values):
-        from jaxlsq._input.numeric import frame_as_arrays  # plain arrays need no narwhals
-
         values = frame_as_arrays(values)
     if isinstance(values, Columns):
         return tuple(_numeric(column, name)[:, None] for column in values), (len(values[0]), len(values))
@@ -50,8 +49,6 @@ def as_labels(values: Any) -> np.ndarray:
 def _as_numpy(values: Any) -> np.ndarray:
     """`np.asarray`, but for its habits of dropping masks and of rounding integers beside a float or a null."""
     if library_of(values):
-        from jaxlsq._input.numeric import series_as_array
-
         return series_as_array(values)
     if _holds_masks(values):
         gap = np.ma.array(False, mask=True)  # `np.ma.masked` is a float, and would make floats of the others

@@ -1,10 +1,12 @@
 """How a series is stored, where narwhals does not say or cannot change it: Arrow's layouts, and categories."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import narwhals.stable.v2 as nw
+lazy import pyarrow as pa
+lazy import pyarrow.compute as pc
 
-Series: TypeAlias = "nw.Series[Any]"
+type Series = "nw.Series[Any]"
 
 
 def decoded(series: Series) -> Series:
@@ -15,9 +17,6 @@ def decoded(series: Series) -> Series:
 
 
 def _plain_layout(array: Any) -> Any:
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
     kind = array.type
     if isinstance(kind, pa.BaseExtensionType):
         return _plain_layout(array.cast(kind.storage_type))

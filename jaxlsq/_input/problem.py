@@ -55,7 +55,7 @@ class Problem(NamedTuple):
     def arrays(self) -> tuple[Any, ...]:
         return self.X, self.y, self.weights, self.ridge, self.codes
 
-    def with_arrays(self, arrays: tuple[Any, ...]) -> "Problem":
+    def with_arrays(self, arrays: tuple[Any, ...]) -> Problem:
         return self._replace(**dict(zip(self._fields, arrays)))
 
     def rows(self) -> Rows:
@@ -64,7 +64,7 @@ class Problem(NamedTuple):
         weights = None if self.weights is None else joined_words((self.weights,), word)[0][..., 0]
         return Rows(joined_words(self.X, word), joined_words(self.y, word), weights)
 
-    def unshared(self) -> "Problem":
+    def unshared(self) -> Problem:
         """The same problem with its targets as the last batch axis, each with a design of its own."""
         y = side_by_side(self.y)
 

@@ -1,14 +1,14 @@
 """The records that every stage shares."""
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 # A JAX array or tracer; on the host, a NumPy array.
-Array: TypeAlias = Any
+type Array = Any
 # Arrays of one shape whose exact sum is the data, largest first. There is one word unless the data has more
 # bits than the floats that carry it, as integer nanoseconds have.
-Words: TypeAlias = tuple[Array, ...]
+type Words = tuple[Array, ...]
 
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
 # For kernels. They are traced with x64 on, where `jnp.where` would put a Python float into a TPU's code as a float64.
@@ -48,5 +48,5 @@ class Centre(NamedTuple):
     y: Array  # (fits, k)
 
     @classmethod
-    def split(cls, centre: Array, p: int) -> "Centre":
+    def split(cls, centre: Array, p: int) -> Centre:
         return cls(centre[:, :p], centre[:, p:])

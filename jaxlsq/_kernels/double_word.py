@@ -1,7 +1,5 @@
 """Arithmetic on pairs of floats (high, low), with about twice the digits of one."""
 
-from typing import TypeAlias
-
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -9,7 +7,7 @@ from jax import lax
 from jaxlsq._input.types import Array, Words
 from jaxlsq._input.words import unflushed
 
-Pair: TypeAlias = tuple[Array, Array]
+type Pair = tuple[Array, Array]
 
 # Additions in a row that LLVM unrolls, with the products that feed them.
 RUN = 4

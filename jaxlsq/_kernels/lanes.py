@@ -5,7 +5,7 @@ The solver is written for matrices (i, j, *lanes). Narrow fits run with one lane
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ LONGEST_REDUCTION = 4096
 
 # Given t_j, its pivot, the rest of its row and how many columns are kept so far, gives 1/pivot to keep column j, or a
 # number that is not positive.
-Judge: TypeAlias = Callable[[Array, Array, Array, Array], Array]
+type Judge = Callable[[Array, Array, Array, Array], Array]
 
 
 def einsum(subscripts: str, *operands: Array) -> Array:

@@ -16,13 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.xla_metadata import xla_metadata_call
 
 from jaxlsq._input.types import Array
-
-try:
-    from jax.experimental.xla_metadata import xla_metadata_call  # type: ignore[attr-defined]
-except ImportError:  # JAX 0.10
-    from jax.experimental.scheduling_groups import xla_metadata_call  # type: ignore[no-redef,attr-defined]
 
 get = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 put = functools.partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)

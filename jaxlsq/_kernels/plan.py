@@ -36,7 +36,7 @@ class Plan(NamedTuple):
         """`model` with what depends on the platform filled in."""
         return model._replace(work=self.work if model.work is None else model.work, serial=self.serial)
 
-    def working_as(self, model: Model) -> "Plan":
+    def working_as(self, model: Model) -> Plan:
         """The plan in the working precision that `model` asks for, if any."""
         return self if model.work is None else self._replace(work=model.work)
 

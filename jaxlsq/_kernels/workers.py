@@ -5,12 +5,9 @@ import contextlib
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 # Memory bandwidth and the interpreter lock leave little to gain from more.
 MAX_WORKERS = 8
@@ -21,10 +18,10 @@ _pool = ThreadPoolExecutor(MAX_WORKERS - 1, "jaxlsq")
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
-def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def in_parallel[Item, Result](function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """`map`. The caller works too and waits only for work that has begun, so it finishes even if no thread helps."""
     if len(items) < 2:
         return list(map(function, items))

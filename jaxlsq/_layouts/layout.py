@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -27,9 +27,9 @@ class State(NamedTuple):
 
 
 # Maps tiles (tiles, n, ...) and their fits' state (tiles, ...) to a pytree of sums (tiles, ...).
-Terms: TypeAlias = Callable[[Rows, Any, Model], Any]
+type Terms = Callable[[Rows, Any, Model], Any]
 # Maps a layout and its fits' state to a pytree (fits, k or 1, ...).
-Kernel: TypeAlias = Callable[[Any, State, Model], Any]
+type Kernel = Callable[[Any, State, Model], Any]
 
 
 class Layout(abc.ABC):

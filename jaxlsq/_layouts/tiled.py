@@ -128,7 +128,7 @@ class Open(Layout):
     fits: int
     labels: Array | None = None  # (n,)
 
-    def over(self, rows: Rows) -> "Open":
+    def over(self, rows: Rows) -> Open:
         return dataclasses.replace(self, rows=rows)
 
     def tiles(self, rows: Any) -> Any:

@@ -12,6 +12,7 @@ from jaxlsq._inference.pointwise import Influence
 from jaxlsq._solve.solution import Status
 from jaxlsq._stored import plain
 from jaxlsq._stored.plain import FORMAT, as_fields, check_format, from_fields
+lazy from jaxlsq._stored import tables  # imports narwhals
 
 # The named tuples that a fit's methods return.
 TUPLES = (Contrast, FTest, Influence)
@@ -39,8 +40,6 @@ CODECS = {
 
 def _codec(name: str) -> Codec:
     if name == "Regression":
-        from jaxlsq._stored import tables  # imports narwhals
-
         return Codec(tables.store_regression, tables.restore_regression)
     if name not in CODECS:
         raise ValueError(f"this jaxlsq cannot restore a {name!r}; if a newer one stored it, upgrade jaxlsq")

@@ -11,6 +11,7 @@ from jaxlsq._tables.design import Variables
 from jaxlsq._tables.frames import Frame, Name, Series, column
 from jaxlsq._tables.result import Regression
 from jaxlsq._tables.table_rows import TableRows
+lazy from jaxlsq._tables.formula import FormulaVariables  # needs an extra
 
 
 def store_regression(result: Regression) -> dict[str, Any]:
@@ -36,8 +37,6 @@ def restore_regression(plain: dict[str, Any]) -> Regression:
 def _restore_variables(plain: dict[str, Any]) -> Variables:
     if "right" not in plain:
         return from_fields(Variables, plain)
-    from jaxlsq._tables.formula import FormulaVariables  # needs an extra
-
     return FormulaVariables.from_plain(plain)
 
 

@@ -86,12 +86,12 @@ class Observations(NamedTuple):
             "missing": "drop" if any(in_parallel(has_missing, [*y, *self.X.columns])) else "propagate",
         }
 
-    def without(self, rows: np.ndarray | None) -> "Observations":
+    def without(self, rows: np.ndarray | None) -> Observations:
         return self if rows is None else self._replace(X=self.X._replace(void=self.X.void | rows))
 
 
 def read_observations(
-    frame: Frame, variables: Variables, weights: "Name | None", excluded: np.ndarray | None = None
+    frame: Frame, variables: Variables, weights: Name | None, excluded: np.ndarray | None = None
 ) -> Observations:
     w = None if weights is None else as_numbers(column(frame, weights))
     if w is not None and has_missing(w):

@@ -59,7 +59,7 @@ def parse(code: str) -> ast.expr:
         tree = ast.parse(replace_quoted(code, lambda name: f"Q({name!r})").strip(), mode="eval")
     except SyntaxError as error:
         raise ValueError(f"cannot read {code!r:.200} in the formula: {error.msg}") from None
-    except (RecursionError, MemoryError):  # how Python's parser reports depth
+    except RecursionError, MemoryError:  # how Python's parser reports depth
         raise too_deep from None
     level: list[ast.AST] = [tree.body]
     for _ in range(MAX_DEPTH + 2):

@@ -58,7 +58,7 @@ class FormulaVariables(Variables):
         return fields | {"left": left, "right": right} | learnt
 
     @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> "FormulaVariables":
+    def from_plain(cls, plain: dict[str, Any]) -> FormulaVariables:
         self = cls.__new__(cls)
         Variables.__init__(self, **{field.name: plain[field.name] for field in dataclasses.fields(cls)})
         self._left, self._right = (

@@ -5,7 +5,7 @@ import difflib
 import itertools
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -13,17 +13,17 @@ import numpy as np
 from jaxlsq._input.encodings import Series, decoded, nan_as_null
 from jaxlsq._input.labels import library_of
 
-Frame: TypeAlias = "nw.DataFrame[Any]"
+type Frame = "nw.DataFrame[Any]"
 # A pandas, Polars or PyArrow frame or series, in the library that the data came in.
-NativeFrame: TypeAlias = Any
-NativeSeries: TypeAlias = Any
+type NativeFrame = Any
+type NativeSeries = Any
 # A column's name: a string, or in pandas anything hashable.
-Name: TypeAlias = Any
+type Name = Any
 # A frame's `implementation`. narwhals types that more widely than the `backend` that its constructors take.
-Backend: TypeAlias = Any
+type Backend = Any
 
 
-def as_frame(data: Any) -> "Frame | None":
+def as_frame(data: Any) -> Frame | None:
     """`data` as a frame in memory, or None if it is not one."""
     if library_of(data) == "polars":
         _check_polars(nw.dependencies.get_polars().__version__)
@@ -84,7 +84,7 @@ def as_names(names: Any, argument: str) -> list[Name]:
     return found
 
 
-def one_name(name: Any, argument: str) -> "Name | None":
+def one_name(name: Any, argument: str) -> Name | None:
     names = as_names(name, argument)
     if len(names) > 1:
         raise ValueError(f"{argument} must name one column of the frame, but has {len(names)} entries")

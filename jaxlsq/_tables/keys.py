@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
 import numpy as np
+lazy import pyarrow as pa
+lazy import pyarrow.compute as pc
 
 from jaxlsq._input.encodings import is_arrow_float16, nan_as_null, unwrapped, without_categories
 from jaxlsq._input.numeric import as_numbers, from_objects, python_values
@@ -159,9 +161,6 @@ def _sort_order(keys: Series) -> np.ndarray:
         plain = without_categories(keys) if keys.dtype == nw.Categorical else keys
         return plain.to_native().arg_sort(nulls_last=True).to_numpy()
     if backend.is_pyarrow():
-        import pyarrow as pa
-        import pyarrow.compute as pc
-
         array = native.unify_dictionaries().combine_chunks()
         if pa.types.is_dictionary(array.type):
             array = array.indices if array.type.ordered else array.dictionary_decode()

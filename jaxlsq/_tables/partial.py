@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
+lazy import dask
+lazy from dask.dataframe.utils import make_meta
 
 from jaxlsq._api.moments import Moments, moments
 from jaxlsq._input.encodings import storage_type
@@ -42,9 +44,7 @@ class Recipe(NamedTuple):
     columns: list[Name]
 
     @classmethod
-    def for_frame(
-        cls, frame: Frame, variables: Variables, by: list[Name], weights: Name, compute_dtype: Any
-    ) -> "Recipe":
+    def for_frame(cls, frame: Frame, variables: Variables, by: list[Name], weights: Name, compute_dtype: Any) -> Recipe:
         """Settle the terms, and raise for a bad call, before the bulk of the rows is read."""
         columns = list(dict.fromkeys([*variables.columns, *by, *([] if weights is None else [weights])]))
         recipe = cls(variables, by, weights, compute_dtype, columns)
@@ -131,9 +131,6 @@ def _pooled(frames: Iterable[Frame]) -> Iterator[Frame]:
 
 def reduce_partitions(data: Any, make_recipe: Callable[[Frame], Recipe]) -> tuple[Recipe, Subtotal]:
     """Reduce each partition of a Dask frame where it is, and merge in a tree. No row moves."""
-    import dask
-    from dask.dataframe.utils import make_meta
-
     recipe = make_recipe(require_frame(make_meta(data), "a Dask frame's partition"))
     # With `delayed_pure`, a task's key follows from this name and its partition alone, so no two calls may share it.
     reduce = dask.delayed(functools.partial(reduce_part, recipe), name=f"jaxlsq-reduce-{uuid.uuid4().hex}")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -18,9 +18,7 @@ from jaxlsq._input.numeric import as_floats, as_numbers, python_values
 from jaxlsq._tables.design import read_observations
 from jaxlsq._tables.frames import Series, as_names, select, suggestion
 from jaxlsq._tables.summary import key_text, model_text, shown
-
-if TYPE_CHECKING:
-    from jaxlsq._tables.result import Regression
+lazy from jaxlsq._tables.result import Regression
 
 # Limits on what one figure shows, beyond which a reader could not tell its parts apart.
 MAX_PANELS = 12
@@ -34,7 +32,7 @@ COLOUR = "#1f5fa8"
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
-def plot(result: "Regression", group: Any, terms: Any, response: Any, level: float) -> Figure:
+def plot(result: Regression, group: Any, terms: Any, response: Any, level: float) -> Figure:
     responses = result._variables.responses
     target = 0 if response is None else _position(response, responses, "response")
     names = [str(name) for name in as_names(terms, "terms")] or result.terms[:MAX_PANELS]
@@ -63,7 +61,7 @@ def _position(name: Any, known: Sequence[Any], what: str) -> int:
     return known.index(name)
 
 
-def _find_group(result: "Regression", group: Any) -> int:
+def _find_group(result: Regression, group: Any) -> int:
     key, names = list(group) if isinstance(group, tuple | list) else [group], [key.name for key in result._keys]
     if len(key) != len(names):
         raise ValueError(f"group must be a tuple with a value for each of by={names}, not {group!r}")
@@ -79,7 +77,7 @@ def _names(keys: Sequence[Series]) -> list[str]:
     return [shown(", ".join(map(shown, key))) for key in zip(*map(python_values, keys))] if keys else [""]
 
 
-def _panels(result: "Regression", chosen: list[int], height: float, **shared: Any) -> tuple[Figure, list[Axes]]:
+def _panels(result: Regression, chosen: list[int], height: float, **shared: Any) -> tuple[Figure, list[Axes]]:
     across = len(chosen) if len(chosen) <= 4 else 3
     down = math.ceil(len(chosen) / across)
     size = (1.5 + 3.2 * max(across, 1.5), 0.6 + height * down)
@@ -91,7 +89,7 @@ def _panels(result: "Regression", chosen: list[int], height: float, **shared: An
     return figure, list(grid.flat[: len(chosen)])
 
 
-def _limits(result: "Regression", level: float, fits: Any, target: int) -> np.ndarray:
+def _limits(result: Regression, level: float, fits: Any, target: int) -> np.ndarray:
     """(terms, 3, fits): the estimate and its lower and upper limit."""
     values = result._estimates(level, fits)
     return np.stack([values[name][:, target].T for name in ("estimate", "conf_low", "conf_high")], 1)
@@ -101,7 +99,7 @@ def _thinned(count: int, limit: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, limit)).round().astype(int)
 
 
-def _across_groups(result: "Regression", target: int, chosen: list[int], level: float) -> Figure:
+def _across_groups(result: Regression, target: int, chosen: list[int], level: float) -> Figure:
     limits = _limits(result, level, slice(None), target)
     count = limits.shape[-1]
     named = count <= MAX_NAMED_GROUPS
@@ -159,7 +157,7 @@ def _fit_scale(axes: Axes, estimates: np.ndarray, limits: np.ndarray) -> int:
     return int(((estimates < bottom) | (estimates > top)).sum())
 
 
-def _one_group(result: "Regression", code: int, target: int) -> Figure:
+def _one_group(result: Regression, code: int, target: int) -> Figure:
     kept, variables = result._kept_rows("the plot of one group"), result._variables
     kept.check_unchanged()
     rows = np.flatnonzero(kept.codes == code)
@@ -193,7 +191,7 @@ def _tilt_dates(axes: Axes, x: np.ndarray) -> None:
         axes.tick_params("x", labelrotation=30)
 
 
-def _windows(result: "Regression", code: int | None, target: int, chosen: list[int], level: float) -> Figure:
+def _windows(result: Regression, code: int | None, target: int, chosen: list[int], level: float) -> Figure:
     """Each group's estimates over time; with their intervals if there is one group."""
     kept = result._kept_rows("a window")
     starts = kept.window_starts()

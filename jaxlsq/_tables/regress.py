@@ -18,6 +18,7 @@ from jaxlsq._tables.design import INTERCEPT, Variables, read_observations
 from jaxlsq._tables.frames import Frame, Name, as_frame, as_names, column, one_name
 from jaxlsq._tables.keys import code_keys
 from jaxlsq._tables.result import Regression
+lazy from jaxlsq._tables.formula import FormulaVariables  # needs an extra
 
 
 def regress(
@@ -122,8 +123,6 @@ def _variables(
     formula: Any, y: Any, x: Any, intercept: bool, names: list[Name], others: list[Name], whole_table: bool
 ) -> Variables:
     if formula is not None and y is None and x is None and isinstance(formula, str):
-        from jaxlsq._tables.formula import FormulaVariables  # needs an extra
-
         available, reserved = ([name for name in names if (name in others) == taken] for taken in (False, True))
         return FormulaVariables(formula, available, bool(intercept), whole_table, reserved=reserved)
     responses, terms = as_names(y, "y"), as_names(x, "x")

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
 from narwhals.stable.v2.typing import IntoFrame
+lazy from matplotlib.figure import Figure
 
 from jaxlsq._api.result import Fit
 from jaxlsq._api.stored import Stored
@@ -33,9 +34,7 @@ from jaxlsq._tables.frames import (
 )
 from jaxlsq._tables.keys import KeyIndex, comparable
 from jaxlsq._tables.table_rows import TableRows
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+lazy from jaxlsq._tables import plots  # needs an extra
 
 STATISTICS = ("estimate", "std_error", "statistic", "p_value", "conf_low", "conf_high")
 
@@ -122,7 +121,7 @@ class Regression(Stored):
         terms: str | Sequence[str] | None = None,
         response: str | None = None,
         level: float = 0.95,
-    ) -> "Figure":
+    ) -> Figure:
         """Draw the estimates and their intervals across groups; or, given a key, that group's fit and residuals.
 
         Args:
@@ -130,8 +129,6 @@ class Regression(Stored):
             terms: the terms to draw; by default the first twelve.
             response: which response to draw, if there are several; by default the first.
         """
-        from jaxlsq._tables import plots  # needs an extra
-
         return plots.plot(self, group, terms, response, level)
 
     def __repr__(self) -> str:

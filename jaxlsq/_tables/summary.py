@@ -2,15 +2,13 @@
 
 import html
 import unicodedata
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from jaxlsq._input.numeric import python_values
 from jaxlsq._solve.solution import Status
-
-if TYPE_CHECKING:
-    from jaxlsq._tables.result import Regression
+lazy from jaxlsq._tables.result import Regression
 
 # What fits on a screen.
 MAX_LINES = 20
@@ -24,17 +22,17 @@ def shown(value: Any, limit: int = MAX_CHARACTERS) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
-def model_text(result: "Regression") -> str:
+def model_text(result: Regression) -> str:
     variables = result._variables
     right = [*map(str, variables.terms), *([] if variables.intercept else ["0"])] or ["1"]
     return shown(" + ".join(map(str, variables.responses))) + " ~ " + shown(" + ".join(right), 2 * MAX_CHARACTERS)
 
 
-def key_text(result: "Regression") -> str:
+def key_text(result: Regression) -> str:
     return ", ".join(shown(key.name) for key in result._keys)
 
 
-def _parts(result: "Regression") -> tuple[list[str], list[list[str]], list[str]]:
+def _parts(result: Regression) -> tuple[list[str], list[list[str]], list[str]]:
     """The heading's lines, the table's columns with their names first, and the closing lines."""
     fit, per_fit = result.fit, len(result.terms) * len(result._variables.responses)
     by = f" by {key_text(result)}" if result._keys else ""
@@ -73,14 +71,14 @@ def _width(text: str) -> int:
     return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
 
 
-def as_text(result: "Regression") -> str:
+def as_text(result: Regression) -> str:
     heading, columns, closing = _parts(result)
     widths = [max(map(_width, cells)) for cells in columns]
     lines = ["  ".join(" " * (w - _width(cell)) + cell for cell, w in zip(row, widths)) for row in zip(*columns)]
     return "\n".join([*heading, *(line.rstrip() for line in lines), *closing])
 
 
-def as_html(result: "Regression") -> str:
+def as_html(result: Regression) -> str:
     heading, columns, closing = _parts(result)
 
     def tagged(tag: str, texts: Any) -> str:

@@ -15,13 +15,13 @@ from jaxlsq._tables.keys import code_keys, distinct_keys
 
 class TableRows(NamedTuple):
     frame: Frame
-    weights: "Name | None"
+    weights: Name | None
     keys: list[Series]  # of each group; none if there is one fit
     codes: np.ndarray  # (rows,)
-    order_by: "Name | None"
+    order_by: Name | None
     order: np.ndarray | slice  # the rows as they are fitted
     excluded: np.ndarray | None  # (rows,): the row has no time or no cluster
-    clusters: "Name | None" = None
+    clusters: Name | None = None
     checksums: dict[Name, int] | None = None  # of the fitted columns that may lie in the caller's memory
 
     def check_unchanged(self) -> None:

@@ -33,7 +33,7 @@ class Held(NamedTuple):
     solved: Array  # (..., k)
 
     @classmethod
-    def of(cls, solution: Solution, intercept: bool) -> "Held":
+    def of(cls, solution: Solution, intercept: bool) -> Held:
         coef, T = known(solution.params[..., int(intercept) :]), jnp.triu(known(solution.factor[..., 0, :, :]))
         return cls(known(solution.level), coef, T, solution.status <= Status.ILL_CONDITIONED.value)
 
