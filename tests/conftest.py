@@ -1,6 +1,9 @@
+import collections
 import functools
 import gc
+import itertools
 import os
+import time
 import types
 from pathlib import Path
 
@@ -25,6 +28,19 @@ OPTIMISED, PLAN = jax.make_user_context(), jax.make_user_context()
 
 def pytest_addoption(parser):
     parser.addoption("--core", action="store_true", help="only the tests that need no table library, as for a GPU")
+    parser.addoption("--until", type=float, default=float("inf"), help="start no slow test after this Unix time")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Against a deadline, every test gets its first case before any gets its second."""
+    if config.getoption("until") < float("inf"):
+        cases = collections.defaultdict(itertools.count)
+        items.sort(key=lambda item: next(cases[item.nodeid.partition("[")[0]]))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and time.time() > item.config.getoption("until"):
+        pytest.skip("out of time")
 
 
 def pytest_ignore_collect(collection_path, config):

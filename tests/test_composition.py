@@ -61,6 +61,7 @@ def entry(request, rng):
         yield Entry(request.param, rng)
 
 
+@pytest.mark.slow
 def test_nested_vmap_of_jit_on_bfloat16(entry):
     X, y, weights = entry.data(3, 2, dtype=jnp.bfloat16)
     inner = jax.vmap(jax.jit(entry.outputs), (2, None, 1))
@@ -72,6 +73,7 @@ def test_nested_vmap_of_jit_on_bfloat16(entry):
         np.testing.assert_allclose(found[j, i], entry.expected(X[0, j], y[i, 0], weights[i, j]), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_hessian_through_scan_and_checkpoint(entry, float64):
     data, directions = entry.data(2, dtype=np.float64), [entry.data(2, dtype=np.float64) for _ in range(2)]
 
@@ -95,6 +97,7 @@ def test_hessian_through_scan_and_checkpoint(entry, float64):
     check_jvp(lambda t: derivatives(t)[1], lambda _, v: (gradient, hessian @ v[0]), (zero,), **close)
 
 
+@pytest.mark.slow
 def test_eager_jvp_and_grad_with_debug_nans(entry):
     def outputs(*data):
         """Derivatives are taken in float32, and finite differences in float64."""
@@ -126,6 +129,7 @@ def test_results_of_other_data_do_not_trace_their_reader_again(entry):
         np.testing.assert_allclose(read(result), result.params, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_export_with_the_gradient(entry, platform):
     def loss(*data):

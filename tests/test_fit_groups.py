@@ -43,6 +43,7 @@ def test_one_group_may_hold_half_the_rows(solve, order, rng):
     np.testing.assert_allclose(result.params, expected, atol=1e-11)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_target", [False, True])
 def test_targets_weights_ridge_and_missing_rows(solve, per_target, rng):
     X, y = healthy(rng, 90, 3, targets=2)

@@ -46,6 +46,7 @@ def test_published_coefficients_to_their_last_printed_digit(name, x, y, by, refe
             assert Decimal(param).quantize(Decimal(text)) == Decimal(text), key
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "x", "y", "by", "statuses"),
     [

@@ -19,6 +19,7 @@ def refitted_errors(X, y, w, penalties):
     return (y - (A * params).sum(-1)) ** 2 @ w
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("p", "k", "intercept"), [(4, 3, True), (4, 9, False), (30, 9, True)])
 def test_equals_scikit_learn(rng, p, k, intercept):
     X, w = rng.normal(size=(7, 20, p)) + 1, rng.uniform(0.5, 2, (7, 20))
@@ -47,6 +48,7 @@ def refitted_error(X, y, penalty):
     return sum((value - params[0] - row @ params[1:]) ** 2 for params, row, value in zip(fits, X, y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("p", "compute_dtype"), [(4, "float64"), (4, "float32"), (12, "float64")])
 def test_zero_and_tiny_penalties_on_singular_designs(rng, p, compute_dtype):
     X, penalties = rng.integers(-9, 10, (6, 2, 8, p)).astype(float), [0, 1e-20, 3, 300]

@@ -54,6 +54,7 @@ def test_shuffled_groups_with_troubled_members(rng):
     check_two_orders(function, rows | {"ridge": members["ridge"]})
 
 
+@pytest.mark.slow
 def test_many_targets_on_a_broadcast_design_without_an_intercept(rng):
     X, y = rng.normal(size=(1, 30, 14)), rng.normal(size=(2, 30, 3))
     y[1, 4, 2] = np.nan
@@ -122,6 +123,7 @@ def test_a_shared_parameter_gets_the_gradient_of_the_good_members(rng):
     np.testing.assert_allclose(gradient, -2 * result.coef[0] ** 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "closeness", "tolerance"), [(np.float64, 1e-7, 1e-7), (np.float32, 1, 1e-5)])
 def test_gradient_in_y_on_years_and_on_a_repaired_fit(dtype, closeness, tolerance, rng):
     years = 1990.0 + np.arange(24)

@@ -22,11 +22,13 @@ def assert_pass(*processes):
             process.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["auto", "explicit", "manual"])
 def test_four_devices(case):
     assert_pass(start(case))
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]

@@ -147,6 +147,7 @@ def test_the_input_is_never_copied_whole():
     assert peak < y.nbytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize("options", ["plain", "gaps", "weights"])
 def test_scattered_groups_read_by_stretches_are_the_sorted_groups(options, platform, engine, rng):
@@ -178,6 +179,7 @@ def test_scattered_groups_read_by_stretches_are_the_sorted_groups(options, platf
     np.testing.assert_allclose(found[1].params[good], expected[1].params[good], rtol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["stack", "groups"])
 @pytest.mark.parametrize("cov", ["cluster", "HAC"])
 def test_errors_that_read_in_line_in_many_blocks(cov, shape, engine, rng):

@@ -8,6 +8,7 @@ from jaxlsq import Status, fit, fit_groups
 from tests.problems import assert_same_fits, healthy, plain_params
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["numpy", "numpy, dropping", "vmap"])
 def test_members_on_one_design(route, rng, float64):
     X, y = healthy(rng, 2, 20, 4, targets=33)
@@ -29,6 +30,7 @@ def test_members_on_one_design(route, rng, float64):
     np.testing.assert_allclose(found.predict(X[:, None]), expected.predict(X[:, None]), rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("p", [3, 14])
 def test_targets_with_their_own_rows(p, engine, variant, rng, float64):
     engine.use(block=1 << 16)
@@ -38,6 +40,7 @@ def test_targets_with_their_own_rows(p, engine, variant, rng, float64):
     assert_same_fits(found, fit(X[None].repeat(40, 0), y.T, missing="drop"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", ["errors", "ridge"])
 def test_derivatives_of_targets_with_their_own_rows(options, rng, float64):
     """They are those of a copy of the design for each, also where the targets' rows are far apart."""

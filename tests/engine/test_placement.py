@@ -23,6 +23,7 @@ def check(*arguments, **variables):
     return done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("choice", "size"), [("committed_data", "small"), ("committed_data", "large"), ("default_device", "large")]
 )
@@ -52,6 +53,7 @@ def test_no_staging_buffer_outlives_its_call():
     check("buffers_are_freed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["stack", "groups"])
 def test_fits_work_with_the_coming_scan(layout):
     check("new_scan", layout, JAX_SCAN3="1")

@@ -93,6 +93,7 @@ def test_troubled_fits_of_hundreds_of_rows(platform, variant, layout, p, rng):
     platform.check(result.sse[0], Reference(X[0], y[0]).sse, 10)
 
 
+@pytest.mark.slow
 def test_the_other_entry_points_on_hundreds_of_rows(platform, rng):
     X, y = healthy(rng, 300, 1, dtype=np.float32)
     ids, penalties, expected = np.arange(300) // 10, np.array([1e4, 0.5, 100]), Reference(X, y)
@@ -111,6 +112,7 @@ def test_the_other_entry_points_on_hundreds_of_rows(platform, rng):
     assert_allclose([clustered, white], [by_cluster, expected.stderr(expected.scores)], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_one_fit_of_millions_of_rows(platform, variant):
     X, y, expected = long_rows()
     result = variant(functools.partial(fit, cov="HC0"))(X, y)
@@ -129,6 +131,7 @@ def test_moments_of_millions_of_rows(engine, variant):
     assert_allclose(result.params, expected.params, rtol=1e-4)
 
 
+@pytest.mark.slow
 @on_tpu
 def test_one_long_group_among_many_short_ones(platform, variant):
     """The tiles suit the short groups, so the long one has very many."""
@@ -159,6 +162,7 @@ def test_gradient_of_a_repaired_fit_of_millions_of_rows(platform):
     assert_allclose(gradient, exact, atol=1e-3 * np.abs(exact).max())
 
 
+@pytest.mark.slow
 @on_tpu
 def test_ridge_cv_and_windows_of_a_million_rows(platform):
     X, y = (array[:1_000_000] for array in long_rows()[:2])

@@ -28,6 +28,7 @@ def test_other_options_columns_and_rows_compile_nothing(rng):
     assert not compiled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("intercept", [True, False])
 @pytest.mark.parametrize("grouped", [False, True])
 def test_general_kernels_give_what_the_others_do(grouped, intercept, engine, rng):

@@ -72,6 +72,7 @@ WINDOWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", WINDOWS.values(), ids=WINDOWS)
 def test_windows(options, rng):
     """With noise and with time as a regressor, unequal weights and missing rows, early and late in the series."""
@@ -89,6 +90,7 @@ def test_windows(options, rng):
         assert abs(np.mean(result.adj_r2[:, row])) < 0.04
 
 
+@pytest.mark.slow
 def test_rows_that_have_decayed_away_are_no_evidence(rng):
     x, y = rng.normal(size=(2, 400, 3000))
     result = fit_rolling(x[..., None], y, halflife=20)

@@ -136,6 +136,7 @@ def test_jit_and_vmap_under_strict_settings(rng):
         assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_gradients_are_right_beside_bad_members(rng, float64):
     X, y, _ = noisy(rng, 4, 30, 2)
     X[1, :, 1], X[2, 0, 0], y[3] = 7, np.nan, 0

@@ -81,6 +81,7 @@ def test_several_joint_tests_of_many_fits_in_one_jit(rng):
         assert_allclose(jax.jit(statistics)(result), statistics(result), rtol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cov", ["classical", "HC1", "few clusters"])
 def test_many_restrictions_in_numpy_are_those_in_jax(cov, rng, float64):
     X, y = rng.normal(size=(3, 200, 40)) + 10, rng.normal(size=(3, 200))

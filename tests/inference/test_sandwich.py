@@ -140,6 +140,7 @@ def test_bad_calls(options, message):
         fit(D_X, D_Y, **options())
 
 
+@pytest.mark.slow
 def test_jit_and_vmap_under_strict_settings(rng):
     X, y = (array.astype(np.float32) for array in noisy(rng, 2, 30, 2)[:2])
     covs = [Cluster(rng.integers(6, size=30) << 40), HAC(2)]
@@ -152,6 +153,7 @@ def test_jit_and_vmap_under_strict_settings(rng):
     assert_allclose(traced, errors(X, y, covs), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_gradients_are_right_beside_bad_groups(rng, float64):
     X, y, w = noisy(rng, 60, 1)
     codes, ids = np.r_[rng.permutation(56) % 2, 2, 3, 3, 3], rng.integers(6, size=60)

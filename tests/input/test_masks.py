@@ -27,6 +27,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", CALLS)
 def test_masked_equals_nan(call, rng):
     X, y = np.ma.array(rng.integers(50, size=(ROWS, 1))), np.ma.array(rng.integers(50, size=(ROWS, 2)))

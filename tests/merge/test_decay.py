@@ -19,6 +19,7 @@ def written_out(X, y, w, halflife, intercept):
     return (w * d) @ (residual @ y) ** 2 / df * (solve / w @ solve.T), df
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("window", "intercept", "p"), [(None, True, 2), (90, False, 2), (45, True, 15)])
 def test_interleaved_groups_with_weights_and_gaps(window, intercept, p, rng):
     X, Y, w = rng.normal(size=(300, p)) + 3, rng.normal(size=(300, 2)), rng.uniform(0.2, 4, 300)
@@ -40,6 +41,7 @@ def test_an_endless_half_life_is_none(rng):
     assert found.df_resid[1] == 0 and np.isnan(found.stderr[1]).all()
 
 
+@pytest.mark.slow
 def test_errors_under_jit_and_their_gradient(rng, x64):
     x, y = rng.normal(size=(2, 12)).astype(float if x64 else "f4")
     errors = jax.jit(lambda x, y: fit_rolling(x, y, 8, min_obs=4, halflife=3).stderr[5:])

@@ -17,6 +17,7 @@ def from_sums(route, X, y):
     return jax.tree.map(lambda leaf: leaf[:, -1], fit_rolling(X, y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["moments", "windows"])
 def test_errors_are_right_or_missing_as_the_noise_vanishes(route, rng):
     noise = np.array([1e2, 1, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-8])[:, None]

@@ -155,6 +155,7 @@ def test_vmapped_parts_sum_along_their_axis(rng):
     np.testing.assert_allclose(stacked.sum(0).solve().params, exact_fit(X, y).params, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_derivatives_through_a_scan_beside_bad_groups(rng, float64):
     X, y, w = rng.normal(size=(2, 12, 1)) + 5, rng.normal(size=(2, 12)), rng.uniform(1, 2, (2, 12))
     codes = np.array([0] * 11 + [1])

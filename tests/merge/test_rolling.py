@@ -62,6 +62,7 @@ def test_a_window_recovers_from_an_outlier(rng):
     np.testing.assert_allclose(fit.params[without], np.broadcast_to([1, 2], (len(without), 2)), rtol=1e-13)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [40, 43, 80, 127, 290, None])
 @pytest.mark.parametrize("halflife", [None, 30])
 def test_timestamps_in_a_batch_of_series(window, halflife, rng):
@@ -88,6 +89,7 @@ def test_a_row_changes_no_bit_of_a_window_that_does_not_hold_it(window, stranger
             assert (fit.status[holds & (fit.nobs >= 3)] == Status.INVALID_INPUT).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("window", "halflife"), [(250, None), (None, 30)])
 def test_the_end_of_a_million_rows(window, halflife, rng):
     x, y = timestamps(rng, 10**6)
@@ -147,6 +149,7 @@ def test_integer_nanoseconds_are_never_rounded(rng):
     assert_exact(fit_rolling(t, y, 43), t, y, [42, 100, 199], 43)
 
 
+@pytest.mark.slow
 def test_targets_with_their_own_rows_and_penalties(rng):
     x, y = timestamps(rng, 100)
     Y, ridge = np.stack([y, y**2], -1), np.outer(np.arange(100), [1e3, 1e6])
@@ -160,6 +163,7 @@ def test_targets_with_their_own_rows_and_penalties(rng):
         assert digits(own.params[99, target], exact) > 11
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("p", "intercept"), [(0, True), (1, False), (15, True)])
 def test_other_designs(p, intercept, rng):
     X, y = rng.normal(size=(150, p)), rng.normal(size=150)

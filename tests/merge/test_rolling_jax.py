@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from jaxlsq import Status, fit_rolling
 from tests.derivatives import check_two_orders
@@ -49,6 +50,7 @@ def test_jax_in_gives_jax_out(x64):
     np.testing.assert_allclose(fit.params[-1], [1.4, 0.8], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_two_orders_of_derivatives_beside_bad_windows(rng, float64):
     x, y = timestamps(rng, 2, 140)
     x, weights = (x - 1.7e9) / 3000, rng.uniform(0.5, 2, (2, 140))

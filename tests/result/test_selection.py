@@ -50,6 +50,7 @@ def indices(shape):
     return st.lists(entry, max_size=len(shape) + 1).map(tuple)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FITS)
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(data=st.data())
@@ -132,6 +133,7 @@ def test_the_names_of_targets_follow_them():
         part.residuals(X, y[["a", "c"]])
 
 
+@pytest.mark.slow
 def test_indexing_under_jit_vmap_and_grad(x64):
     whole = made("groups of targets")
     placed, expected = jax.device_put(whole), whole.predict(X, CODES)

@@ -54,6 +54,7 @@ def everyday_problems(rng, dtype):
     return {name: (X.astype(dtype), y.astype(dtype)) for name, (X, y) in problems.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "promised"), [("float64", 11), ("float32", 6)])
 @pytest.mark.parametrize("route", ROUTES)
 def test_everyday_offsets_keep_the_promise(route, dtype, promised, rng):
@@ -93,6 +94,7 @@ def test_sse_of_a_perfect_fit_is_not_negative(rng):
     assert (result.r2 == 1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("route", "compute_dtype", "promised", "floor"),
     [("groups", None, 6, 0.01), ("jit-stack", None, 6, 0.01), ("jit-stack", "float32", 4, 1)],
@@ -107,6 +109,7 @@ def test_ten_million_float32_rows(route, compute_dtype, promised, floor, rng):
     assert digits(result.params, exact_fit(x, y, floor=floor)) >= promised
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("route", "compute_dtype", "promised", "floor"), [("jit-stack", None, 11, 0.01), ("stack", "float32", 4, 1)]
 )

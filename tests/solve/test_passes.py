@@ -28,6 +28,7 @@ def troubled(rng, *batch):
     return X, y
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 @pytest.mark.parametrize("solve", [fit, jit_fit], ids=["numpy", "jit"])
 def test_each_target_keeps_the_promise_whatever_the_others_rows_hold(solve, rng, float64):
@@ -49,6 +50,7 @@ def test_each_target_keeps_the_promise_whatever_the_others_rows_hold(solve, rng,
     np.testing.assert_allclose(result.predict(X[:, 2:])[..., 7], alone.predict(X[:, 2:]), rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solve", [fit_groups, jit_fit_groups], ids=["numpy", "jit"])
 def test_groups_with_weights_and_a_penalty(solve, rng, float64):
     X, y = (array.reshape(2 * N, -1) for array in troubled(rng, 2))

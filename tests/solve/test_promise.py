@@ -29,6 +29,7 @@ def check_promise(stack, result, promised, floor=0.01, sse_error=1e-9, noise=1e-
         assert abs(result.sse[member] - exact.sse) <= sse_error * exact.sse + rounding, f"member {member}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "dtype", "weighted", "route"),
     [
@@ -57,6 +58,7 @@ def test_the_promise_holds_without_an_intercept():
     check_promise(stack, solve_by("stack", stack.X, stack.y, **stack.options), 11)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "dtype", "weighted", "route"),
     [

@@ -23,6 +23,7 @@ def dependent_last_column(rng, fits, n, p, dtype):
     return X
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "dtype", "route"),
     [

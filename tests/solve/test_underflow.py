@@ -17,6 +17,7 @@ ROUTES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize(("x_type", "y_type"), [("f8", "f8"), ("f4", "f4"), ("f8", "f4"), ("f4", "f8")])
 def test_subnormal_data(route, x_type, y_type, rng):

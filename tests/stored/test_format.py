@@ -149,6 +149,7 @@ def test_columns_need_not_be_named_by_text():
     pd.testing.assert_frame_equal(again(result).tidy(), result.tidy())
 
 
+@pytest.mark.slow
 def test_exported_functions_serialise_with_every_public_pytree():
     def everything(X, y, codes, cluster, hac, part):
         robust = fit_groups(X, y, codes, num_groups=2, cov=cluster)

@@ -39,6 +39,7 @@ def test_the_table_and_the_fit_agree_without_a_baseline(rng, cov):
     np.testing.assert_allclose(fit.predict(X, np.ones(len(own), int)), expected.fittedvalues)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("right", "missing"),
     [
@@ -59,6 +60,7 @@ def test_what_is_constant_within_levels_aliases_one_term(rng, right, missing):
     close(result.predict(table), None, smf.ols("y ~ s" + " + a" * ("a +" in right), table).fit().fittedvalues, 1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("right", "kept"),
     [

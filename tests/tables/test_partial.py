@@ -47,6 +47,7 @@ def assert_same(result, expected):
                 close(ours, name, values(theirs, name))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_pools")
 @pytest.mark.parametrize("options", [{}, {"by": None}, {"by": ["g", "s"]}, {"y": ["y", "b"]}, {"ridge": 2}])
 def test_a_stream_equals_the_table(make, table, options):
@@ -153,6 +154,7 @@ def test_merging_stays_cheap_when_every_batch_brings_new_keys(monkeypatch):
     assert sum(merged) < 128 * 10  # merging each batch into one total would handle 128²/2
 
 
+@pytest.mark.slow
 def test_dask_survives_the_loss_of_a_worker(table, tmp_path):
     marker, parent = tmp_path / "killed", os.getpid()
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -111,6 +112,7 @@ MODEL = {"x": ["x", "u"], "by": "g", "weights": "w"}
 any_library = st.sampled_from(list(LIBRARIES)).map(LIBRARIES.get)
 
 
+@pytest.mark.slow
 @examples(12)
 @given(tables(), st.lists(st.integers(0, ROWS), min_size=2, max_size=2))
 def test_frames_and_streams_of_every_library(table, cuts):
@@ -123,6 +125,7 @@ def test_frames_and_streams_of_every_library(table, cuts):
             assert_agree(lambda y, data=data: regress(data, y=y, **MODEL), fits)
 
 
+@pytest.mark.slow
 @examples(20)
 @given(tables(), any_library, st.booleans())
 def test_clusters_and_periods(table, load, clustered):
@@ -135,6 +138,7 @@ def test_clusters_and_periods(table, load, clustered):
     assert_agree(lambda y: regress(load(table.arrow), y=y, **MODEL, **options), fits)
 
 
+@pytest.mark.slow
 @examples(20)
 @given(tables(), any_library)
 def test_windows(table, load):

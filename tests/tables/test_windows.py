@@ -11,6 +11,7 @@ from tests.tables.helpers import TWO, close, convert, names, panel, values
 XY = {"y": "y", "x": "x"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"window": 6, "min_obs": 4}, {"min_obs": 4}, {"halflife": 3, "min_obs": 4}])
 def test_windows_on_a_ragged_panel(make, options, rng):
     table = panel(rng)
