@@ -109,7 +109,7 @@ def partitioned(
             return NamedSharding(mesh, PartitionSpec(*spec, *[rows] * has_rows))
 
         local = run(tuple((name, mesh.shape[name]) for name in rows or ()))
-        return mesh, local, tuple(map(split, results)), tuple(map(split, operands, axes.rows, strict=False))
+        return mesh, local, tuple(map(split, results)), tuple(map(split, operands, axes.rows))
 
     def factors(number: int, array: Any, has_rows: bool) -> tuple[str, ...]:
         """Axes with the same name are split alike."""

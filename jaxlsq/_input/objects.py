@@ -31,7 +31,7 @@ def real_numbers(values: np.ndarray, name: str) -> np.ndarray:
     finite = rounded[np.isfinite(rounded)]
     if not finite.size or is_sharp(finite.min(), finite.max()):
         return rounded
-    rest = np.reshape(list(map(_rest, values.flat, rounded.ravel().tolist(), strict=False)), values.shape)
+    rest = np.reshape(list(map(_rest, values.flat, rounded.ravel().tolist())), values.shape)
     if not rest.any():
         return rounded
     wide = rounded.astype(np.longdouble) + rest

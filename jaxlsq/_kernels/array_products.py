@@ -95,4 +95,4 @@ def sums_by_target(terms: Callable[[list[Array], Array], list[Array]], design: A
         return jnp.stack(fused_sums(runs, axis=1), 1)
 
     bounds = sorted({0, n // RUN * RUN, n})
-    return functools.reduce(lax.add, map(over, bounds, bounds[1:], strict=False))
+    return functools.reduce(lax.add, map(over, bounds, bounds[1:]))

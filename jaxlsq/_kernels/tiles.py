@@ -71,7 +71,7 @@ def fused_sums(terms: Sequence[Array], axis: int = -1) -> list[Array]:
     for start in range(0, len(terms), size):
         part = tuple(terms[start : start + size])
         zeros = tuple(np.zeros((), term.dtype) for term in part)
-        sums += lax.reduce(part, zeros, lambda a, b: tuple(map(lax.add, a, b, strict=False)), (axis % part[0].ndim,))
+        sums += lax.reduce(part, zeros, lambda a, b: tuple(map(lax.add, a, b)), (axis % part[0].ndim,))
     return sums
 
 

@@ -26,7 +26,7 @@ FEW_TARGETS = 8
 
 def tangents(model: Model, rows: Rows, codes: None, state: State, results: tuple[Solution, Dual], moved: Any) -> Any:
     changes = tangents_of((_member_tangents, model), rows, codes, state, results, moved)
-    return tuple(map(with_tangents, results, changes, strict=False))
+    return tuple(map(with_tangents, results, changes))
 
 
 def _both_sides(a: Array, dZ: Array, coef: Array) -> tuple[Array, Array]:
