@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import threading
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from unittest import mock
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 
 import jaxlsq
 from benchmarks import data as datasets
-from benchmarks.workloads import stacks
+from benchmarks.workloads import nuisance, stacks
 
 # Calls of a slightly different size that are watched for compilation, each 0.3% smaller than the one before.
 NEARBY_CALLS = 8
@@ -23,10 +24,16 @@ def fit_memory(shape, route):
     if route == "jit":
         extra = _compiled_bytes(jaxlsq.fit, data.X, data.y)
     else:
-        # glibc then returns every large block as it is freed, so the warm-up call leaves nothing to be reused.
-        with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"):
-            extra = in_fresh_process(_eager_growth, *shape)
+        extra = _growth(_stack_call, *shape)
     return extra, "B", "input", data.X.nbytes + data.y.nbytes
+
+
+def panel_memory(rows, firms, _route):
+    return _growth(_panel_call, rows, firms), "B", "columns used", 6 * 8 * rows
+
+
+def scan_memory(variants, rows, _route):
+    return _growth(_scan_call, variants, rows), "B", "input", variants * rows
 
 
 def gradient_memory(shape, _route):
@@ -107,8 +114,29 @@ def _compiled_bytes(function, *arrays):
     return analysis.temp_size_in_bytes + analysis.output_size_in_bytes
 
 
-def _eager_growth(*shape):
-    data = datasets.stack(*shape)
-    jaxlsq.fit(data.X, data.y)
-    _, before, peak = peak_resident(lambda: jaxlsq.fit(data.X, data.y))
+def _growth(make_call, *shape):
+    # glibc then returns every large block as it is freed, so the warm-up call leaves nothing to be reused.
+    with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"):
+        return in_fresh_process(_second_call_growth, make_call, *shape)
+
+
+def _second_call_growth(make_call, *shape):
+    call = make_call(*shape)
+    call()
+    _, before, peak = peak_resident(call)
     return peak - before
+
+
+def _stack_call(*shape):
+    data = datasets.stack(*shape)
+    return partial(jaxlsq.fit, data.X, data.y)
+
+
+def _panel_call(*shape):
+    import pandas as pd
+
+    return partial(nuisance.fit_panel, pd.DataFrame(nuisance.panel_columns(*shape)))
+
+
+def _scan_call(*shape):
+    return partial(nuisance.fit_scan, *nuisance.scan_arrays(*shape, np.int8))

@@ -4,7 +4,7 @@ from functools import partial
 
 from benchmarks import gauges, scripts, stream
 from benchmarks.case import Gauge, Line, Race
-from benchmarks.workloads import groups, ridge, stacks, windows
+from benchmarks.workloads import groups, nuisance, ridge, stacks, windows
 
 DTYPES = ("float64", "float32")
 # (fits, rows, p), with the speed-ups needed in float64 under jit and from NumPy.
@@ -34,7 +34,7 @@ def cases(quick=False, gpu=False):
     def size(count):
         return max(count // QUICK_DIVISOR, min(count, 4)) if quick else count
 
-    for suite in (_stacks, _groups, _repair, _gradients, _ridge, _tables, _rolling, _shapes, _gauges):
+    for suite in (_stacks, _groups, _repair, _gradients, _ridge, _tables, _rolling, _nuisance, _shapes, _gauges):
         yield from suite(size, gpu)
 
 
@@ -132,6 +132,24 @@ def _rolling(size, gpu):
     lines.append(Line("Polars frame", 5, plugins, ", window 252"))
     workload = partial(windows.fits, *shape, "float64", window=252, other_windows=others)
     yield Race(f"rolling {label(*shape)} float64", lines, workload)
+
+
+def _nuisance(size, gpu):
+    rows, firms = size(5_000_000), size(100_000)
+    title, lines = (
+        f"absorb {rows} rows, {firms} firms, 20 years, clustered",
+        [Line("pandas", 3), Line("NumPy input", 3)],
+    )
+    yield Race(f"{title} float64", [*lines, Line("jit")], partial(nuisance.panel, rows, firms))
+    yield Gauge(f"memory of {title}", [Line("pandas", 0.5)], partial(gauges.panel_memory, rows, firms))
+    shape, lines = (size(2_500), 3_000), [Line("Polars frame", 3), Line("NumPy input", 3), Line("jit")]
+    yield Race(f"absorb {label(*shape)}, 50 industries per date float64", lines, partial(nuisance.industries, *shape))
+    shape = size(100_000), 2_000
+    for dtype in ("int8", "float64"):
+        title = f"scan {label(*shape)} {dtype}, 10 controls"
+        lines = [Line("NumPy input", 2, ("NumPy projection",), " against projection"), Line("NumPy input"), Line("jit")]
+        yield Race(title, lines, partial(nuisance.scan, *shape, dtype))
+    yield Gauge(f"memory of scan {label(*shape)} int8", [Line("NumPy input", 1)], partial(gauges.scan_memory, *shape))
 
 
 def _shapes(size, gpu):

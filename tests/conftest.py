@@ -19,7 +19,7 @@ from jaxlsq._kernels.plan import PLANS
 gc.set_threshold(100_000, 50, 100)
 
 # The tests that need only JAX, pytest, chex and mpmath. They run on JAX's default device.
-CORE = ("solve", "engine", "merge", "test_fit.py", "test_fit_groups.py", "test_composition.py")
+CORE = ("solve", "engine", "merge", "extras", "test_fit.py", "test_fit_groups.py", "test_composition.py")
 
 # JAX's caches know nothing of the settings that the fixtures change, so these make them part of every key. They are
 # set globally, since the host's worker threads compile too.

@@ -16,8 +16,9 @@ from jaxlsq._engine.sealed import default_plan
 from jaxlsq._inference import estimates, hypotheses, pointwise, prediction
 from jaxlsq._inference.covariance import Sandwich
 from jaxlsq._inference.kind import Kind
+from jaxlsq._inference.nuisance import Nuisance
 from jaxlsq._inference.uncertainty import outside
-from jaxlsq._input.annotations import ArrayLike, Missing, ResultArray
+from jaxlsq._input.annotations import ArrayLike, Codes, Missing, ResultArray
 from jaxlsq._input.arrays import known, namespace, nan_unless
 from jaxlsq._input.problem import Problem
 from jaxlsq._input.types import Array
@@ -39,6 +40,7 @@ class Fit(Stored):
     _sandwich: Sandwich | None = None  # None for the classical covariance
     # Like `params`: true where a table found a parameter measured against a level that the fit's rows lack.
     _undetermined: Array | None = None
+    _nuisance: Nuisance | None = None  # None without absorbed effects or controls
 
     # Python would otherwise iterate through `__getitem__`, and libraries would take a fit for a sequence.
     __iter__ = None
@@ -56,14 +58,19 @@ class Fit(Stored):
     @property
     @constants_may_move
     def params(self) -> ResultArray:
-        """(..., 1 + p): the intercept, unless there is none, and then `coef`. An aliased column's is NaN."""
+        """(..., 1 + p): the intercept, and then `coef`. An aliased column's is NaN.
+
+        It is `coef` alone with `intercept=False`, `absorb` or `controls`.
+        """
         params = self._solution.params
         return params if self._undetermined is None else nan_unless(~self._undetermined, params)
 
     @property
     @constants_may_move
     def intercept(self) -> ResultArray:
-        """The intercept; zero with `intercept=False`."""
+        """The intercept; zero with `intercept=False`, and NaN with `absorb` or `controls`."""
+        if self._nuisance is not None:
+            return nan_unless(self._zeros() != 0, self._zeros())
         return self.params[..., 0] if self._kind.intercept else self._zeros()
 
     @property
@@ -89,6 +96,11 @@ class Fit(Stored):
         return self._solution.r2
 
     @property
+    def within_r2(self) -> ResultArray:
+        """The share that the fit explains of what the absorbed effects leave of y's variation; without any, `r2`."""
+        return self.r2 if self._nuisance is None else self._nuisance.within_r2
+
+    @property
     @constants_may_move
     def adj_r2(self) -> ResultArray:
         """R² adjusted for the degrees of freedom; NaN without any."""
@@ -100,12 +112,12 @@ class Fit(Stored):
 
     @property
     def nobs(self) -> ResultArray:
-        """The rows used: those with a weight other than zero that were not dropped."""
+        """The rows used: those with a weight other than zero that were not dropped, each times its count."""
         return self._per_fit(self._solution.nobs)
 
     @property
     def rank(self) -> ResultArray:
-        """The number of parameters that are not aliased, the intercept included."""
+        """The number of parameters that are not aliased, with the intercept, the effects and the controls."""
         return self._per_fit(self._solution.rank)
 
     @property
@@ -136,18 +148,49 @@ class Fit(Stored):
         return np.dtype(self._kind.compute_dtype)
 
     @constants_may_move
-    def predict(self, X: ArrayLike, groups: ArrayLike | None = None, *, lag: int = 0) -> ResultArray:
+    def predict(
+        self,
+        X: ArrayLike,
+        groups: ArrayLike | None = None,
+        *,
+        lag: int = 0,
+        absorb: Codes | None = None,
+        controls: ArrayLike | None = None,
+    ) -> ResultArray:
         """ŷ for rows X (..., n, p), in the layout of y.
 
         A grouped fit needs each row's code, and gives NaN for a negative one. A rolling fit applies to each row the
-        fit of the window that ended `lag` rows before it, so `lag=1` is a true forecast.
+        fit of the window that ended `lag` rows before it, so `lag=1` is a true forecast. A fit with `absorb` or
+        `controls` needs those of the rows, and gives NaN for a level that it has not seen.
         """
-        return prediction.predict(for_rows(self, lag), X, groups, lag)
+        return prediction.predict(for_rows(self, lag), X, groups, lag, absorb, controls)
 
     @constants_may_move
-    def residuals(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None, *, lag: int = 0) -> ResultArray:
+    def residuals(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        groups: ArrayLike | None = None,
+        *,
+        lag: int = 0,
+        absorb: Codes | None = None,
+        controls: ArrayLike | None = None,
+    ) -> ResultArray:
         """y − ŷ, computed about the fit's centre so that large offsets cost no digits."""
-        return prediction.residuals(for_rows(self, lag), X, y, groups, lag)
+        return prediction.residuals(for_rows(self, lag), X, y, groups, lag, absorb, controls)
+
+    @constants_may_move
+    def effects(self, codes: ArrayLike, groups: ArrayLike | None = None, *, factor: int = 0) -> ResultArray:
+        """The effect of each of `codes` (..., n) in the absorbed factor of this number, in the layout of y.
+
+        It is NaN for an unseen level. The first factor holds the intercept, and in each other factor the least code
+        among connected levels has the effect 0.
+
+        >>> import jaxlsq
+        >>> jaxlsq.fit([0, 1, 0, 1], [1, 3, 5, 7], absorb=[4, 4, 9, 9]).effects([4, 9, 5])
+        array([ 1.,  5., nan])
+        """
+        return prediction.effects(for_rows(self), codes, groups, factor)
 
     @property
     def cov_type(self) -> str:
@@ -256,7 +299,12 @@ class Fit(Stored):
 
 
 def make_fit(
-    problem: Problem, solution: Solution, sandwich: Sandwich | None = None, cov: str = "classical", also: Any = None
+    problem: Problem,
+    solution: Solution,
+    sandwich: Sandwich | None = None,
+    nuisance: Nuisance | None = None,
+    cov: str = "classical",
+    also: Any = None,
 ) -> Fit:
     """Give a solution (*batch, groups, k or 1, ...) the axes, the array type and the device that the caller expects.
 
@@ -272,10 +320,11 @@ def make_fit(
     def finish(leaf: Array) -> Array:
         return leaf[index].astype(model.result, copy=False) if leaf.dtype.kind == "f" else leaf[index]
 
-    arrays = jax.tree.map(finish, (solution, ridge, sandwich))
+    arrays = jax.tree.map(finish, (solution, ridge, sandwich, nuisance))
     if problem.jax_result:
-        arrays = to_jax(arrays, (problem.arrays, also))
+        arrays = to_jax(arrays, (problem.arrays, problem.extras, also))
     work = default_plan().work if model.work is None else model.work
-    solution, ridge, sandwich = arrays
-    kind = Kind(model.intercept, problem.multi_target, grouped, work.name, cov=cov, names=problem.names)
-    return Fit(solution, ridge, kind, sandwich)
+    solution, ridge, sandwich, nuisance = arrays
+    intercept = model.intercept and nuisance is None
+    kind = Kind(intercept, problem.multi_target, grouped, work.name, cov=cov, names=problem.names)
+    return Fit(solution, ridge, kind, sandwich, None, nuisance)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq._inference.kind import SERIES, TARGETS, Kind
+from jaxlsq._inference.nuisance import Effects
 from jaxlsq._input.arrays import is_jax, is_traced, namespace
 from jaxlsq._input.types import Array
 from jaxlsq._solve.solution import Status
@@ -31,7 +32,13 @@ def select(fit: Fit, index: Any) -> Fit:
         found = _at_traced(leaf, at, fill) if traced else leaf[at]
         return namespace(found).broadcast_to(found, shape + trailing) if shared and not kind.multi_target else found
 
-    member = dataclasses.replace(jax.tree.map(pick, fit), _kind=kind)
+    def of_part(part: Any) -> Any:
+        if not isinstance(part, Effects):
+            return pick(part)
+        start, stop, table = part.in_one_row(len(shape))
+        return Effects(pick(start), pick(stop), table)
+
+    member = dataclasses.replace(jax.tree.map(of_part, fit, is_leaf=lambda part: isinstance(part, Effects)), _kind=kind)
     if not traced:
         return member
     status = pick(fit.status, fill=Status.TOO_FEW_ROWS.value)

@@ -39,7 +39,7 @@ def run(job: Job, problem: Problem, state: State, labels: Array | None) -> Any:
     problem, groups, grouping = problem._replace(model=model._replace(num_groups=None)), model.num_groups or 1, None
     size = small.size_for(job, problem, groups, model, plan)
     if job.reads == "line" and size is None:
-        return in_line.run(job.kernel, problem._replace(model=model), state, labels, plan)
+        return in_line.run(job, problem._replace(model=model), state, labels, plan)
     if problem.codes is not None:
         stretch = stretch_shape(job, problem, groups, plan)
         grouping = group_rows(problem.codes.ravel(), groups, stretch and stretch.rows)

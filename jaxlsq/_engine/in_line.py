@@ -1,59 +1,61 @@
-"""From the host, the jobs that read all the rows of a fit in line. Each block holds whole fits."""
+"""From the host, the jobs that read the rows of a fit in line: whole fits at a time, or a long fit by stretches."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxlsq._engine.blocks import bucket, call, in_blocks, slices
-from jaxlsq._engine.host_shapes import runs_of_fits
+from jaxlsq._engine.blocks import bucket, call
+from jaxlsq._engine.job import Job
 from jaxlsq._engine.unsealed import run_open
+from jaxlsq._engine.whole_fits import Room, Share, each_share
 from jaxlsq._input.problem import Problem
 from jaxlsq._input.types import Array
 from jaxlsq._input.words import narrow_codes
 from jaxlsq._kernels.plan import Plan
-from jaxlsq._layouts.grouping import group_rows
+from jaxlsq._layouts import cells
 from jaxlsq._layouts.layout import Kernel, State
 
 # Of each row's scores, that such a kernel holds.
 COPIES = 8
+# Brief reads of a long fit share a program up to this many rows.
+FEWEST_ROWS = 1024
 
 
-def run(kernel: Kernel, problem: Problem, state: State, labels: Array | None, plan: Plan) -> Any:
-    (n, p, k), batch, groups = problem.sizes, problem.batch, problem.model.num_groups
+class LongFit(NamedTuple):
+    """One fit, with no batch axes, that has more rows than a block holds."""
+
+    problem: Problem
+    state: State
+    labels: Array | None
+    stretch: int  # the rows that a block holds
+
+    def read(self, kernel: Kernel, rows: slice | np.ndarray, labelled: bool = True, brief: bool = False) -> Any:
+        """What `kernel` gives if these are all the rows. Rows of weight 0 fill the stretch, unless it is `brief`."""
+        arrays, labels = jax.tree.map(lambda leaf: leaf[rows], (self.problem.arrays, self.labels if labelled else None))
+        return _block(
+            kernel, self.problem.with_arrays(arrays), self.state, labels, Room(FEWEST_ROWS if brief else self.stretch)
+        )
+
+
+def run(job: Job, problem: Problem, state: State, labels: Array | None, plan: Plan) -> Any:
+    _, p, k = problem.sizes
     most_rows = bucket(plan.block // (COPIES * (p + 1) * k))
-    if math.prod(batch) * n <= most_rows or not (batch or groups):
-        return _block(kernel, problem, state, labels)
-    if batch:
-        size = min(bucket(max(most_rows // (math.prod(batch[1:]) * n), 1)), batch[0])
 
-        def members(part: slice) -> Any:  # the last block overlaps its neighbour, so all have one shape
-            arrays, own, ids = jax.tree.map(
-                lambda leaf: leaf if len(leaf) == 1 else leaf[part], (problem.arrays, state, labels)
-            )
-            return _block(kernel, problem.with_arrays(arrays)._replace(batch=(size, *batch[1:])), own, ids)
+    def of_share(share: Share) -> Any:
+        own, rank = share.problem, len(share.problem.batch)
+        if own.sizes[0] <= most_rows or own.codes is not None or job.by_stretches is None:
+            return _block(job.kernel, own, share.per_fit, share.per_row, share.room)
+        assert math.prod(own.batch) == 1
+        arrays, state, labels = jax.tree.map(lambda leaf: leaf[(0,) * rank], (own.arrays, share.per_fit, share.per_row))
+        found = job.by_stretches(LongFit(own.with_arrays(arrays)._replace(batch=()), state, labels, most_rows))
+        return jax.tree.map(lambda leaf: leaf[(None,) * rank], found)
 
-        places = [(slice(part.stop - size, part.stop),) for (part,) in slices(batch[0], size)]
-        return in_blocks(members, places, batch[:1])
-
-    grouping = group_rows(problem.codes, groups or 1)  # type: ignore[arg-type]
-    count = grouping.cuts[-1]
-    most_groups = bucket(math.ceil(len(count) * most_rows / max(count.sum(), 1)), 4)
-
-    def some_groups(part: slice) -> Any:
-        rows = grouping.rows(np.arange(part.start, part.stop), 0 * count[part], count[part])
-        X, y, weights, ids = jax.tree.map(lambda leaf: leaf[rows], (*problem.arrays[:3], labels))
-        codes = np.repeat(np.arange(part.stop - part.start, dtype=np.int32), count[part])
-        own = problem._replace(X=X, y=y, weights=weights, codes=codes)
-        return _block(kernel, own, jax.tree.map(lambda leaf: leaf[part], state), ids, most_rows, most_groups)
-
-    return in_blocks(some_groups, [(part,) for part in runs_of_fits(count, most_groups, most_rows)], [len(count)])
+    return each_share(of_share, problem, labels, state, most_rows)
 
 
-def _block(
-    kernel: Kernel, problem: Problem, state: State, labels: Array | None, least_rows: int = 32, least_groups: int = 1
-) -> Any:
+def _block(kernel: Kernel, problem: Problem, state: State, labels: Array | None, room: Room) -> Any:
     """With rows of weight 0 and empty groups added, so that similar sizes share a program."""
     rows, model, n, axis = problem.rows(), problem.model._replace(serial=False), problem.sizes[0], len(problem.batch)
     groups = jax.tree.leaves(state)[0].shape[axis]
@@ -66,10 +68,11 @@ def _block(
 
     if rows.weights is None:
         rows = rows._replace(weights=np.ones((*[1] * axis, n), rows.y[0].dtype))
-    extra = bucket(max(n, least_rows), 4) - n
+    extra, codes = bucket(max(n, room.rows, 32), 4) - n, narrow_codes(problem.codes)
+    if labels is not None:  # NumPy finds them many times sooner than XLA sorts
+        labels = cells.Cells(pad(cells.on_host(codes, labels, groups).ids, extra), None, None)
     if model.num_groups is not None:
-        room = bucket(max(groups, least_groups), 4)
-        model, state = model._replace(num_groups=room), pad(state, room - groups)
-    codes = pad(narrow_codes(problem.codes), extra, -1)
-    sums = call(run_open, (kernel, model), pad(rows, extra), state, codes, pad(labels, extra))
+        size = bucket(max(groups, room.groups), 4)
+        model, state = model._replace(num_groups=size), pad(state, size - groups)
+    sums = call(run_open, (kernel, model), pad(rows, extra), state, pad(codes, extra, -1), labels)
     return jax.tree.map(lambda leaf: leaf[(*[slice(None)] * axis, slice(groups))], sums)

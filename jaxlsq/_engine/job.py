@@ -49,6 +49,8 @@ class Job(NamedTuple):
     # The job to run if members of a batch that share one design become its targets, and each misses its own rows.
     own_rows: Job | None = None
     general: General | None = None
+    # What the kernel would give for a `LongFit`, if it reads in line and the host can do so a stretch at a time.
+    by_stretches: Callable[[Any], Any] | None = None
 
     def targets_per_block(self, n: int, p: int, k: int, plan: Plan) -> int:
         """At least two, so that a result of size 1 on the axis of targets is one that they share."""

@@ -14,6 +14,7 @@ from jaxlsq._engine.sealed import sealed
 from jaxlsq._engine.traced import run_traced
 from jaxlsq._engine.unsealed import run_open
 from jaxlsq._input.problem import Problem
+from jaxlsq._input.row_weights import may_be_missing
 from jaxlsq._input.types import FLOAT32, Array, Model, Rows
 from jaxlsq._input.words import is_float, narrow_codes
 from jaxlsq._layouts.layout import State
@@ -51,11 +52,7 @@ def shares_design(problem: Problem) -> bool:
     """Whether all targets have the same rows, weights and penalty, and so the same factor."""
     if any(array is not None and array.shape[-1] > 1 for array in (problem.weights, problem.ridge)):
         return False
-    return not problem.model.drop or problem.sizes[2] == 1 or not any(map(_may_be_missing, problem.y))
-
-
-def _may_be_missing(values: Array) -> bool:
-    return not isinstance(values, np.ndarray) or np.ma.is_masked(values) or bool(np.isnan(values.min()))
+    return not problem.model.drop or problem.sizes[2] == 1 or not any(map(may_be_missing, problem.y))
 
 
 def _on_device(job: Job, problem: Problem, state: State, labels: Array | None) -> Any:

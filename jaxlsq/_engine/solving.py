@@ -4,12 +4,13 @@ from jaxlsq._engine.derivatives import dual, from_rows
 from jaxlsq._engine.job import Again, General, Job, Rule
 from jaxlsq._engine.run import run
 from jaxlsq._input.problem import Problem
-from jaxlsq._input.types import FLOAT64, Model
+from jaxlsq._input.types import FLOAT64, Array, Model
 from jaxlsq._input.words import is_float
 from jaxlsq._layouts.layout import State
 from jaxlsq._layouts.tiled import Whole
 from jaxlsq._solve import passes
 from jaxlsq._solve.dual import solve_dual
+from jaxlsq._solve.first_pass import Design
 from jaxlsq._solve.solution import Solution
 
 
@@ -27,10 +28,15 @@ PRIMAL = Job(
 DUAL = Job(_dual_solution, rule=Rule(dual.tangents, solve_dual), reads="fits")
 
 
-def solve(problem: Problem) -> Solution:
-    """The solution, with fields (*batch, groups, k or 1, ...). A stack has one group."""
+def solve(problem: Problem, precision: Array | None = None) -> Solution:
+    """The solution, with fields (*batch, groups, k or 1, ...). A stack has one group.
+
+    `precision` (*batch, groups, 1, p) is as in `Design`.
+    """
     (n, p, _), ridge = problem.sizes, problem.ridge
     if ridge is not None and not is_float(ridge.dtype):
         ridge = ridge.astype(problem.model.result if problem.jax_result else FLOAT64)
-    results = run(DUAL if ridge is not None and problem.codes is None and p > n > 0 else PRIMAL, problem, State(ridge))
+    if ridge is None or problem.codes is not None or not p > n > 0 or problem.model.unpenalised:
+        return run(PRIMAL, problem, State(Design(ridge, precision)))
+    results = run(DUAL, problem, State(ridge))
     return results if isinstance(results, Solution) else results[0]

@@ -8,10 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxlsq._engine.by_cell import find_cells
 from jaxlsq._engine.devices import map_batch
 from jaxlsq._engine.sealed import lenient, sealed
 from jaxlsq._input.types import Array, Model, Rows
 from jaxlsq._kernels.plan import Plan, group_tile
+from jaxlsq._layouts.cells import Cells
 from jaxlsq._layouts.layout import Kernel, State
 from jaxlsq._layouts.ordering import find_segments, locate_tiles, running_total
 from jaxlsq._layouts.tiled import Open, TileTable
@@ -19,7 +21,10 @@ from jaxlsq._layouts.tiled import Open, TileTable
 
 @lenient
 def run_open(options: tuple[Kernel, Model], rows: Rows, state: State, codes: Array | None, labels: Array | None) -> Any:
+    """The kernel finds the cells of the `labels` in its layout. They may come as `Cells` already."""
     kernel, model = options
+    if labels is not None:
+        labels = (labels if isinstance(labels, Cells) else find_cells(codes, labels, model.num_groups or 1)).ids
     return over_batch(lambda layout, state: kernel(layout, state, model), model, rows, codes, state, labels=labels)
 
 

@@ -10,43 +10,53 @@ import numpy as np
 
 from jaxlsq._input.annotations import ArrayLike
 from jaxlsq._input.arrays import as_labels, is_jax
-from jaxlsq._input.labels import pandas_axes
+from jaxlsq._input.labels import check_aligned, pandas_axes
 from jaxlsq._input.types import Array
+from jaxlsq._layouts.cells import UNLABELLED
 
-# The code of a row whose cluster is missing.
-UNLABELLED = np.iinfo(np.int32).min
 NAMES = ("classical", "HC0", "HC1", "HC2", "HC3")
 
 
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cluster:
-    """Errors that allow any correlation among rows with the same label.
+    """Errors that allow any correlation among rows with the same label, or with either of two labels.
 
     The covariance has the factor G/(G − 1)·(n − 1)/(n − rank), and tests have G − 1 degrees of freedom. G is the number
-    of clusters among the rows that a fit uses.
+    of clusters among the rows that a fit uses. Two ways give the sum of their covariances less that of their
+    intersection, and the smaller G.
 
     Args:
         ids: one label per row, (n,) or (..., n); for `regress`, the name of a column. Labels that are not a JAX array
             may be of any type, and are kept as integer codes so that they pass through `jit` unharmed.
+        second: the same for a second way.
     """
 
     ids: ArrayLike | str
+    second: ArrayLike | str | None = None
     # The pandas labels of the ids, which must match those of the rows. They are no part of the pytree.
     axes: Sequence[Any] = dataclasses.field(default=(), init=False, repr=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.ids, str):
-            object.__setattr__(self, "axes", pandas_axes(self.ids))
-            object.__setattr__(self, "ids", self.ids if is_jax(self.ids) else _code(self.ids))
+        axes = {"the cluster ids": pandas_axes(self.ids), "the second cluster ids": pandas_axes(self.second)}
+        check_aligned(None, multi_target=False, others=axes)
+        object.__setattr__(self, "axes", max(axes.values(), key=len))
+        for field, ids in zip(("ids", "second"), (self.ids, *self.ways[1:])):
+            object.__setattr__(self, field, ids if isinstance(ids, str) or is_jax(ids) else _code(ids))
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], str | None]:
-        return ((), self.ids) if isinstance(self.ids, str) else ((self.ids,), None)
+    @property
+    def ways(self) -> tuple[Any, ...]:
+        """The labels of each way."""
+        return (self.ids,) if self.second is None else (self.ids, self.second)
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[str | None, ...]]:
+        names = tuple(ids if isinstance(ids, str) else None for ids in self.ways)
+        return tuple(ids for ids, name in zip(self.ways, names) if name is None), names
 
     @classmethod
-    def tree_unflatten(cls, name: str | None, leaves: tuple[Any, ...]) -> Cluster:
-        cluster = object.__new__(cls)  # JAX passes placeholders, which must not be coded
-        object.__setattr__(cluster, "ids", leaves[0] if name is None else name)
+    def tree_unflatten(cls, names: tuple[str | None, ...], leaves: tuple[Any, ...]) -> Cluster:
+        cluster, given = object.__new__(cls), iter(leaves)  # JAX passes placeholders, which must not be coded
+        vars(cluster).update(zip(("ids", "second"), (next(given) if name is None else name for name in names)))
         return cluster
 
 
@@ -111,6 +121,12 @@ def _code(ids: Any) -> np.ndarray:
     if labels.ndim == 0:
         raise TypeError(f"Cluster needs one label per row, or for regress the name of a column, not {ids!r}")
     codes: Array
+    if (
+        type(given) is np.ndarray
+        and labels.dtype.kind in "iu"
+        and max(-int(labels.min(initial=0)), int(labels.max(initial=0))) < 2**31
+    ):
+        return labels.astype(np.int32)
     if labels.dtype.kind in "OT":  # objects need not be ordered
         seen: dict[Any, int] = {}
         codes = np.fromiter((seen.setdefault(label, len(seen)) for label in labels.flat), np.int32, labels.size)

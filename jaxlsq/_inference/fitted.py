@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxlsq._inference.covariance import Sandwich
 from jaxlsq._inference.kind import Kind
+from jaxlsq._inference.nuisance import Nuisance
 from jaxlsq._input.types import Array
 from jaxlsq._solve.solution import Solution
 
@@ -21,6 +22,8 @@ class Fitted(Protocol):
     def _kind(self) -> Kind: ...
     @property
     def _sandwich(self) -> Sandwich | None: ...
+    @property
+    def _nuisance(self) -> Nuisance | None: ...
     @property
     def params(self) -> Array: ...
     @property

@@ -42,6 +42,7 @@ def full_leverage(eps: float) -> float:
 
 
 def predict_interval(fit: Fitted, X: Any, groups: Any, level: Any, kind: str, weights: Any, lag: int) -> Array:
+    _check_whole(fit, "an interval for a prediction")
     if kind not in ("confidence", "prediction"):
         raise ValueError(f"kind must be 'confidence', for the mean, or 'prediction', for a new y, not {kind!r}")
     if kind == "confidence" and weights is not None:
@@ -62,12 +63,14 @@ def determined(fit: Fitted, X: Any, groups: Any = None) -> Array:
 
 
 def leverage(fit: Fitted, X: Any, groups: Any, weights: Any) -> Array:
+    _check_whole(fit, "leverage")
     check_aligned(X, multi_target=fit._kind.multi_target, weights=weights)
     length, *_ = _each_row(_lengths, fit, _with_rank(fit), X, groups, 0)
     return _leverage(length, _row_weights(fit, weights, length))
 
 
 def influence(fit: Fitted, X: Any, y: Any, groups: Any, weights: Any, missing: str) -> Influence:
+    _check_whole(fit, "influence")
     if missing not in ("propagate", "drop"):
         raise ValueError(f"missing must be 'propagate' or 'drop', not {missing!r}")
     check_aligned(X, y, multi_target=fit._kind.multi_target, weights=weights)
@@ -79,6 +82,14 @@ def influence_of(residuals: Array, fit: Fitted, X: Any, groups: Any, weights: An
     length, spread = _each_row(_lengths, fit, _with_rank(fit), X, groups, 0)
     weights = _row_weights(fit, weights, residuals)
     return _influence(residuals, length, spread, weights, limit=full_leverage(resolution(fit)))
+
+
+def _check_whole(fit: Fitted, what: str) -> None:
+    if fit._nuisance is not None:
+        raise ValueError(
+            f"{what} depends on the errors of the effects and controls, which a fit does not keep; fit them as "
+            "ordinary columns, in place of absorb= and controls="
+        )
 
 
 def _row_weights(fit: Fitted, weights: Any, like: Array) -> Array:

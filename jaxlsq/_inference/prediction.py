@@ -9,6 +9,7 @@ import numpy as np
 from jaxlsq._inference.either import matmul, numpy_or_jit
 from jaxlsq._inference.fitted import Fitted
 from jaxlsq._inference.kind import Kind
+from jaxlsq._inference.nuisance import Effects, Nuisance, look_up
 from jaxlsq._input.arrays import (
     Pieces,
     as_pieces,
@@ -21,20 +22,36 @@ from jaxlsq._input.arrays import (
     side_by_side,
     width,
 )
+from jaxlsq._input.extras import Extras, as_extras, as_level_codes, axes_of
 from jaxlsq._input.labels import agreed_names, check_aligned, names_of
 from jaxlsq._input.problem import as_codes, as_design, check_codes
 from jaxlsq._input.types import Array, Words
-from jaxlsq._input.words import minus
+from jaxlsq._input.words import minus, narrow_codes
 from jaxlsq._layouts.panel import rows_before
 from jaxlsq._solve.solution import Solution, Status
 
 
-def predict(fit: Fitted, X: Any, groups: Any, lag: int) -> Array:
-    return _apply(fit, X, None, groups, lag)
+def predict(fit: Fitted, X: Any, groups: Any, lag: int, absorb: Any = None, controls: Any = None) -> Array:
+    return _apply(fit, X, None, groups, lag, absorb, controls)
 
 
-def residuals(fit: Fitted, X: Any, y: Any, groups: Any, lag: int) -> Array:
-    return _apply(fit, X, y, groups, lag)
+def residuals(fit: Fitted, X: Any, y: Any, groups: Any, lag: int, absorb: Any = None, controls: Any = None) -> Array:
+    return _apply(fit, X, y, groups, lag, absorb, controls)
+
+
+def effects(fit: Fitted, codes: Any, groups: Any, factor: int) -> Array:
+    absorbed = () if fit._nuisance is None else fit._nuisance.effects
+    if factor not in range(len(absorbed)):
+        raise ValueError(f"this fit absorbed {len(absorbed)} factors, so it has no factor number {factor!r}")
+    if fit._kind.grouped != (groups is not None):
+        raise ValueError("a grouped fit needs groups=, one per code" if fit._kind.grouped else "this fit has no groups")
+    if not (codes := as_level_codes(codes)).ndim:
+        raise ValueError("codes must be an array (..., n); give one level as [code]")
+    if groups is not None:
+        groups = as_codes(groups, codes.shape[-1])
+        check_codes(groups, fit.sse.shape[-1 - fit._kind.multi_target])
+    found = _total_effect((with_target_axis(fit, absorbed[factor]),), (codes,), narrow_codes(groups))
+    return found if fit._kind.multi_target else found[..., 0]
 
 
 def new_rows(fit: Fitted, X: Any, y: Any, groups: Any, lag: int = 0) -> tuple[Words, Words | None, Array | None]:
@@ -90,11 +107,53 @@ def with_target_axis(fit: Fitted, fields: Any) -> Any:
     return fields if fit._kind.multi_target else jax.tree.map(lambda leaf: leaf[index], fields)
 
 
-def _apply(fit: Fitted, X: Any, y: Any, groups: Any, lag: int) -> Array:
-    rows = new_rows(fit, X, y, groups, lag)
-    solution = with_target_axis(fit, fit._solution._replace(factor=None))
-    result = _evaluate(solution, *rows, intercept=fit._kind.intercept)
+def _apply(fit: Fitted, X: Any, y: Any, groups: Any, lag: int, absorb: Any, controls: Any) -> Array:
+    check_aligned(X, multi_target=fit._kind.multi_target, others=axes_of(absorb, controls, None))
+    X, y, codes = new_rows(fit, X, y, groups, lag)
+    solution, nuisance = with_target_axis(fit, (fit._solution._replace(factor=None), fit._nuisance))
+    result, parts = _evaluate(solution, X, y, codes, intercept=fit._kind.intercept), []
+    extras = _new_extras(fit, absorb, controls, X[0].shape)
+    if extras.controls:
+        own = solution._replace(params=nuisance.coef, centre=nuisance.centre, level=None, y_centre=None)
+        parts.append(_of_controls(own, joined_words(extras.controls, result.dtype), codes))
+    if extras.factors:
+        parts.append(_total_effect(nuisance.effects, extras.factors, narrow_codes(codes)))
+    result = _plus(result, parts, sign=1 if y is None else -1) if parts else result
     return result if fit._kind.multi_target else result[..., 0]
+
+
+def _new_extras(fit: Fitted, absorb: Any, controls: Any, shape: tuple[int, ...]) -> Extras:
+    """The levels and the controls of new rows, which must be those that the fit has."""
+    nuisance, rank = fit._nuisance or Nuisance(None), fit.sse.ndim - len(fit._kind.roles)
+    agreed_names(fit._kind.names, names_of(None, None, False, controls))
+    extras = as_extras(absorb, controls, None, max(rank, len(shape) - 2), shape[-2])
+    for name, noun, has, given in [
+        ("absorb", "factors", len(nuisance.effects), len(extras.factors)),
+        ("controls", "columns", 0 if nuisance.coef is None else nuisance.coef.shape[-1], width(extras.controls)),
+    ]:
+        if has != given:
+            raise ValueError(f"the fit had {has} {noun} in {name}=, but these rows have {given}; pass the same ones")
+    return extras
+
+
+@numpy_or_jit
+def _of_controls(solution: Solution, Z: Words, codes: Array | None) -> Array:
+    zeros = namespace(solution).zeros_like(solution.sse)
+    return _evaluate(solution._replace(level=zeros, y_centre=zeros), Z, None, codes, intercept=False)
+
+
+@numpy_or_jit
+def _total_effect(absorbed: tuple[Effects, ...], factors: tuple[Array, ...], groups: Array | None) -> Array:
+    """(..., n, k). NaN for an unseen level, and for levels that no chain of rows connects."""
+    (defined, total, components), *others = (look_up(*pair, groups) for pair in zip(absorbed, factors))
+    for (seen, effect, own), first in zip(others, components):
+        defined, total = defined & seen & (own[0] == first), total + effect
+    return nan_unless(defined, total)
+
+
+@numpy_or_jit
+def _plus(values: Array, parts: list[Array], *, sign: int) -> Array:
+    return values + sign * sum(parts).astype(values.dtype)  # type: ignore[attr-defined]
 
 
 @numpy_or_jit

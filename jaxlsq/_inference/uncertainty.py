@@ -84,7 +84,7 @@ def basis(fit: Fitted) -> Uncertainty:
         meat, df = fit._sandwich
         defined, meat = defined & xp.isfinite(meat).all((-2, -1)), known(meat)
         noise = _residual_noise(fit, T, sigma)
-    full_rank = xp is np and not (solved & (solution.rank < T.shape[-1])).any()
+    full_rank = xp is np and not (factored[..., None] & (T.diagonal(0, -2, -1) == 0)).any()
     dependencies = None if full_rank else xp.tril(known(solution.factor), -1)
     return Uncertainty(known(solution.centre), T, sigma, meat, xp.maximum(df, 1), defined, noise, dependencies)
 

@@ -10,5 +10,7 @@ import numpy.typing as npt
 type ArrayLike = jax.typing.ArrayLike | npt.ArrayLike
 # JAX's if any input was, and else NumPy's.
 type ResultArray = jax.Array | np.ndarray
+# Integer codes of one factor, or a tuple of them.
+type Codes = ArrayLike | tuple[ArrayLike, ...]
 type DTypeLike = jax.typing.DTypeLike
 type Missing = Literal["propagate", "drop"]

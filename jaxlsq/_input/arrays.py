@@ -104,6 +104,18 @@ def side_by_side(pieces: Pieces) -> Array:
     return functools.reduce(np.add, words[1:], words[0].astype(np.longdouble)) if len(words) > 1 else words[0]
 
 
+def broadcast_pieces(pieces: Pieces) -> Pieces:
+    """With one batch shape. NumPy's are not copied."""
+    batch = np.broadcast_shapes(*(piece.shape[:-2] for piece in pieces))
+
+    def whole(piece: Array) -> Array:
+        if isinstance(piece, np.ma.MaskedArray):
+            return np.ma.array(whole(piece.data), mask=whole(np.ma.getmaskarray(piece)))
+        return namespace(piece).broadcast_to(piece, batch + piece.shape[-2:])
+
+    return tuple(piece if piece.shape[:-2] == batch else whole(piece) for piece in pieces)
+
+
 def width(pieces: Pieces) -> int:
     return sum(piece.shape[-1] for piece in pieces)
 

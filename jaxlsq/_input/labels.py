@@ -5,17 +5,18 @@ wrong ones, so it is an error.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 FRAME_LIBRARIES = ("pandas", "polars", "pyarrow")
 
 
 class Names(NamedTuple):
-    """What the columns of X and of y were called, if they came in frames."""
+    """What the columns of X, of y and of the controls were called, if they came in frames."""
 
     columns: tuple[str, ...] | None = None
     targets: tuple[str, ...] | None = None
+    controls: tuple[str, ...] | None = None
 
 
 def library_of(values: Any) -> str | None:
@@ -31,13 +32,13 @@ def column_names(values: Any) -> tuple[str, ...] | None:
     return tuple(map(str, values.column_names if library == "pyarrow" else values.columns))
 
 
-def names_of(X: Any, y: Any, multi_target: bool) -> Names:
-    return Names(column_names(X), column_names(y) if multi_target else None)
+def names_of(X: Any, y: Any, multi_target: bool, controls: Any = None) -> Names:
+    return Names(column_names(X), column_names(y) if multi_target else None, column_names(controls))
 
 
 def agreed_names(known: Names, given: Names, source: str = "the fit") -> Names:
     """The names that either has. Raises if both have some, and they differ."""
-    for argument, before, now in zip("Xy", known, given):
+    for argument, before, now in zip(("X", "y", "controls"), known, given):
         if before is not None and now is not None and before != now:
             if sorted(before) == sorted(now):
                 remedy = "select them in that order"
@@ -45,7 +46,7 @@ def agreed_names(known: Names, given: Names, source: str = "the fit") -> Names:
                 remedy = f"rename them, or pass {argument}.to_numpy() to match them by position"
             raise ValueError(f"{argument} has the columns {_listed(now, before)}, but {source} has "
                              f"{_listed(before, now)}; {remedy}")  # fmt: skip
-    return Names(known.columns or given.columns, known.targets or given.targets)
+    return Names(*(before or now for before, now in zip(known, given)))
 
 
 def _listed(names: Sequence[str], others: Sequence[str]) -> str:
@@ -67,11 +68,11 @@ def check_aligned(
     multi_target: bool,
     weights: Any = None,
     groups: Any = None,
-    clusters: Sequence[Any] = (),
     ridge: Any = None,
+    others: Mapping[str, Sequence[Any]] | None = None,
     name: str = "X",
 ) -> None:
-    """Raise if pandas arguments disagree on the labels of an axis. `clusters` are the `pandas_axes` of the ids."""
+    """Raise if pandas arguments disagree on the labels of an axis. `others` are `pandas_axes`, by argument."""
     layout = ("rows", "targets") if multi_target else ("fits", "rows")
     first: dict[str, tuple[str, Any]] = {}
     for argument, axes, of_frame in [
@@ -80,7 +81,7 @@ def check_aligned(
         ("weights", pandas_axes(weights), layout if len(getattr(X, "shape", ())) < 3 else ("fits", "rows")),
         ("groups", pandas_axes(groups), ()),
         ("ridge", pandas_axes(ridge)[-1:], ("targets" if multi_target else "fits",)),
-        ("the cluster ids", clusters, ("fits", "rows")),
+        *((argument, axes, ("fits", "rows")) for argument, axes in (others or {}).items()),
     ]:
         for axis, labels in zip(of_frame if len(axes) == 2 or argument == "ridge" else ("rows",), axes):
             other, expected = first.setdefault(axis, (argument, labels))

@@ -20,6 +20,7 @@ from jaxlsq._input.arrays import (
     side_by_side,
     width,
 )
+from jaxlsq._input.extras import Extras, as_extras, axes_of
 from jaxlsq._input.labels import Names, check_aligned, names_of
 from jaxlsq._input.types import FLOAT32, FLOAT64, Array, Model, Rows
 from jaxlsq._input.words import epsilon, is_float, to_words
@@ -45,6 +46,7 @@ class Problem(NamedTuple):
     multi_target: bool  # y came with an axis of targets
     jax_result: bool
     names: Names = Names()
+    extras: Extras = Extras()  # the engine ignores these; they are turned into rows and weights first
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -78,6 +80,7 @@ class Problem(NamedTuple):
             ridge=targets_first(self.ridge),
             codes=None if self.codes is None else self.codes[..., None, :],
             batch=(*self.batch, width(self.y)),
+            extras=jax.tree.map(lambda leaf: leaf[(*[slice(None)] * len(self.batch), None)], self.extras),
         )
 
 
@@ -95,6 +98,9 @@ def prepare(
     compute_dtype: Any = None,
     also: Any = None,
     cluster_axes: Sequence[Any] = (),
+    absorb: Any = None,
+    controls: Any = None,
+    counts: Any = None,
 ) -> Problem:
     """Check the arguments of any entry point that takes rows. The result is JAX's if they are, or `also` is."""
     if not isinstance(missing, str) or missing not in ("propagate", "drop"):
@@ -102,14 +108,16 @@ def prepare(
     check_flag(intercept, "intercept")
     given = X, y
     X, y, multi_target = _design_and_targets(X, y, multi_target)
-    check_aligned(*given, multi_target=multi_target, weights=weights, groups=groups, clusters=cluster_axes, ridge=ridge)
+    others = {"the cluster ids": cluster_axes} | axes_of(absorb, controls, counts)
+    check_aligned(*given, multi_target=multi_target, weights=weights, groups=groups, ridge=ridge, others=others)
     (*leading, n, _), p, k = X[0].shape, width(X), width(y)
     shapes = {"X": tuple(leading), "y": y[0].shape[:-2]}
     if weights is not None:
         weights = _weights(as_array(weights, "weights"), len(leading), n, k, multi_target)
         shapes["weights"] = weights.shape[:-2]
-    batch = _broadcast(shapes)
-    if p == 0 and not intercept:
+    extras = as_extras(absorb, controls, counts, len(leading), n)
+    batch = _broadcast(shapes | extras.batch_shapes())
+    if p == 0 and not intercept and not (extras.factors or extras.controls):
         raise ValueError("X has no columns and intercept=False, so there is nothing to fit")
 
     codes = None
@@ -118,29 +126,40 @@ def prepare(
             raise ValueError(f"X must have shape (rows, p) to be grouped, not {X[0].shape}; use jax.vmap for a batch")
         codes = as_codes(groups, n)
         num_groups = _count_groups(codes, num_groups)
-    jax_result = is_jax(X, y, weights, ridge, codes, also)
+    jax_result = is_jax(X, y, weights, ridge, codes, also, extras)
     ridge = as_ridge(ridge, batch, num_groups, k if multi_target else None)
     if p > MAX_COLUMNS and not (ridge is not None and codes is None and n <= MAX_COLUMNS):
         raise ValueError(
             f"X has {p:,} columns, above the limit of {MAX_COLUMNS:,}. If its rows are the columns, pass X.T; "
             f"a ridge fit of at most {MAX_COLUMNS:,} rows may have any number of columns"
         )
+    if extras.controls and p + width(extras.controls) > MAX_COLUMNS:
+        raise ValueError(
+            f"X and controls have {p + width(extras.controls):,} columns, above the limit of {MAX_COLUMNS:,}; pass a "
+            "factor's codes in absorb, in place of its dummies"
+        )
     if (max(n, k) * math.prod(batch) if is_traced(X, y) else n) > MAX_ROWS:
         raise ValueError(f"one call takes at most {MAX_ROWS:,} rows; split the batch, or add up `moments` of the parts")
 
-    data = [*X, *y] if weights is None or not is_float(weights.dtype) else [*X, *y, weights]
-    precision = [epsilon(piece.dtype) for piece in X]
-    if len(set(precision)) > 1:
-        precision = [eps for eps, piece in zip(precision, X) for _ in range(piece.shape[-1])]
+    data = [*X, *y, *extras.controls, *([weights] if weights is not None and is_float(weights.dtype) else [])]
     model = Model(
         intercept=bool(intercept),
         drop=missing == "drop",
         result=result_type(data, jax_result),
         work=_working_type(compute_dtype),
-        precision=tuple(precision if len(set(precision)) > 1 else precision[:1]),
+        precision=precision_of_columns(X),
         num_groups=num_groups,
     )
-    return Problem(X, y, weights, ridge, codes, batch, model, multi_target, jax_result, names_of(*given, multi_target))
+    names = names_of(*given, multi_target, controls)
+    return Problem(X, y, weights, ridge, codes, batch, model, multi_target, jax_result, names, extras)
+
+
+def precision_of_columns(X: Pieces) -> tuple[float, ...]:
+    """As `Model.precision`."""
+    precision = [epsilon(piece.dtype) for piece in X]
+    if len(set(precision)) == 1:
+        return (precision[0],)
+    return tuple(eps for eps, piece in zip(precision, X) for _ in range(piece.shape[-1]))
 
 
 def check_flag(value: Any, name: str) -> None:

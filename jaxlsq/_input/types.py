@@ -34,6 +34,7 @@ class Model(NamedTuple):
     precision: tuple[float, ...]  # the epsilon that each column came in, or one for all
     num_groups: int | None = None
     serial: bool = False  # the platform is a CPU; set with `work`
+    unpenalised: int = 0  # the leading columns of X that a ridge leaves alone
 
     @property
     def first(self) -> int:

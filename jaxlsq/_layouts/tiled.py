@@ -126,7 +126,7 @@ class Open(Layout):
     rows: Rows  # (n, ...)
     table: TileTable | None
     fits: int
-    labels: Array | None = None  # (n,)
+    labels: Array | None = None  # (n,): each row's cell, which is below n; negative if it has none
 
     def over(self, rows: Rows) -> Open:
         return dataclasses.replace(self, rows=rows)

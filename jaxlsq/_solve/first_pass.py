@@ -1,6 +1,7 @@
 """One read of the rows: centre, reduce, factorise, and estimate the error of the result."""
 
 import functools
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,9 +29,17 @@ from jaxlsq._solve.solution import Estimate, Solution, conclude, explained_share
 ALIASED_WITHIN = 4
 
 
-def first_pass(layout: Solvable, ridge: Array | None, model: Model) -> Solution:
+class Design(NamedTuple):
+    """What the solver is told of each fit's design."""
+
+    ridge: Array | None  # (fits,)
+    precision: Array | None = None  # (fits, p): each column's relative uncertainty, in place of the model's
+
+
+def first_pass(layout: Solvable, design: Design, model: Model) -> Solution:
     """Solve every fit. Those that may miss the promise are marked ILL_CONDITIONED, for repair."""
-    return layout.per_fit(solve_sums, model, layout.products(None, model), ridge)
+    sums = layout.products(None, model)._replace(precision=design.precision)
+    return layout.per_fit(solve_sums, model, sums, design.ridge)
 
 
 def solve_sums(sums: Sums, ridge: Array | None, model: Model) -> Solution:
@@ -39,11 +48,13 @@ def solve_sums(sums: Sums, ridge: Array | None, model: Model) -> Solution:
 
 
 def penalise(ridge: Array | None, tolerance: Array, nobs: Array, model: Model) -> tuple[Array, Array, Array]:
-    """Each column's penalty and rank tolerance, and the largest possible rank. A penalised fit aliases nothing."""
+    """Each column's penalty and rank tolerance, and the largest possible rank. No penalised column is aliased."""
     if ridge is None:
         return jnp.zeros_like(tolerance), tolerance, nobs
-    penalty = jnp.where(index(tolerance, 0) >= model.intercept, ridge.astype(tolerance.dtype), 0)
-    return penalty, jnp.where(ridge > 0, 0, tolerance), jnp.where(ridge > 0, len(penalty), nobs)
+    column = index(tolerance, 0) - int(model.intercept)
+    penalty = jnp.where(column >= model.unpenalised, ridge.astype(tolerance.dtype), 0)
+    tested = (column >= 0) & (column < model.unpenalised)
+    return penalty, jnp.where((ridge > 0) & ~tested, 0, tolerance), jnp.where(ridge > 0, len(penalty), nobs)
 
 
 def solve_lanes(sums: Sums, ridge: Array | None, model: Model, promise: Promise) -> Solution:

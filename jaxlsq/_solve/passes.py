@@ -1,6 +1,6 @@
 """The kernels that solve a call: for targets that share their rows, and for those that miss their own.
 
-The state of the design is its ridge, if it has one.
+The state of the design is a `Design`.
 
 Targets that miss different rows of one design still share its products. A matmul with their masks gives every Gram
 matrix, about one centre for all. That centre may suit a target badly, and a bad row spoils the whole matmul, so any
@@ -18,13 +18,13 @@ from jaxlsq._kernels.lanes import einsum
 from jaxlsq._kernels.sums import Sums
 from jaxlsq._kernels.tiles import centred, centred_targets, column_sums
 from jaxlsq._layouts.layout import Solvable, State
-from jaxlsq._solve.first_pass import first_pass, solve_sums
+from jaxlsq._solve.first_pass import Design, first_pass, solve_sums
 from jaxlsq._solve.repair import repair
 from jaxlsq._solve.solution import Solution, Status
 
 
-def _ridge(state: State) -> Array | None:
-    return None if state.design is None else state.design[:, 0]
+def _told(state: State) -> Design:
+    return jax.tree.map(lambda leaf: leaf[:, 0], state.design)
 
 
 def unfinished(solution: Solution) -> Array:
@@ -32,13 +32,14 @@ def unfinished(solution: Solution) -> Array:
 
 
 def solve_shared(layout: Solvable, state: State, model: Model) -> Solution:
-    return first_pass(layout, _ridge(state), model)
+    return first_pass(layout, _told(state), model)
 
 
 def widen_design(state: State, fits: int, p: int, padded: int, model: Model) -> State:
     """The state of `solve_padded`: the ridge, and then the precision of each column, which is zero for padding."""
-    design = np.zeros((fits, 1, 1 + padded))
-    design[..., 0], design[..., 1 : 1 + p] = 0 if state.design is None else state.design, model.precision or 0
+    design, (ridge, precision) = np.zeros((fits, 1, 1 + padded)), state.design
+    design[..., 0] = 0 if ridge is None else ridge
+    design[..., 1 : 1 + p] = (model.precision or 0) if precision is None else precision
     return State(design)
 
 
@@ -60,7 +61,7 @@ def narrow_solution(solution: Solution, p: int, padded: int) -> Solution:
 def repair_shared(layout: Solvable, state: State, model: Model) -> Solution:
     """The targets' state is their solution so far."""
     first = state.targets
-    return repair(layout, first, _ridge(state), model)._replace(
+    return repair(layout, first, _told(state), model)._replace(
         centre=first.centre, y_centre=first.y_centre, nobs=first.nobs
     )
 
@@ -72,7 +73,7 @@ def solve_alone(layout: Solvable, state: State, model: Model) -> Solution:
         short = jnp.expand_dims(first.status == Status.ILL_CONDITIONED, range(2, kept.ndim))
         return jnp.where(short, repaired, kept)
 
-    return jax.tree.map(pick, repair(layout, first, _ridge(state), model), first)
+    return jax.tree.map(pick, repair(layout, first, _told(state), model), first)
 
 
 def solve_by_target(layout: Solvable, state: State, model: Model) -> Solution:
@@ -83,7 +84,7 @@ def solve_by_target(layout: Solvable, state: State, model: Model) -> Solution:
         x, y = map(jnp.asarray, layout.sum(_first_moments, centre, model))  # NumPy would warn of an empty target
         centre = Centre(storable(x[:, 1:] / x[:, :1], model), storable(y[:, 1] / y[:, 0], model))
     sums = jax.tree.map(lambda leaf: leaf.reshape(fits * k, *leaf.shape[2:]), layout.sum(_products, centre, model))
-    x, ridge, depth = jax.tree.map(lambda leaf: jnp.repeat(leaf, k, 0), (centre.X, _ridge(state), layout.depth()))
+    x, ridge, depth = jax.tree.map(lambda leaf: jnp.repeat(leaf, k, 0), (centre.X, _told(state).ridge, layout.depth()))
     sums = sums._replace(centre=jnp.concatenate([x, centre.y.reshape(-1, 1)], 1), depth=depth)
     solution = layout.per_fit(solve_sums, model, sums, ridge)
     settled = (solution.status == Status.OK) | (solution.status == Status.TOO_FEW_ROWS)

@@ -30,7 +30,7 @@ from jaxlsq._kernels.lanes import (
 from jaxlsq._kernels.tiles import centred, column_sums, only, row_weights, usable
 from jaxlsq._layouts.layout import Solvable
 from jaxlsq._solve.cholesky import Factor, factorise
-from jaxlsq._solve.first_pass import penalise
+from jaxlsq._solve.first_pass import Design, penalise
 from jaxlsq._solve.promise import (
     Scales,
     error_ratio,
@@ -80,12 +80,12 @@ class Progress(NamedTuple):
     rounds_left: Array
 
 
-def repair(layout: Solvable, first: Solution, ridge: Array | None, model: Model) -> Solution:
+def repair(layout: Solvable, first: Solution, design: Design, model: Model) -> Solution:
     """Improve on `first`, keeping its centre, which other targets may share."""
     centre = Centre(first.centre[:, 0].astype(model.work), first.y_centre.astype(model.work))
     scale = layout.per_fit(_scale, model, layout.sum(_magnitudes, centre, model))
     moments, depth = layout.sum(_scaled_moments, (centre, scale), model), layout.depth()
-    state = layout.per_fit(_start, model, moments, centre, scale, first, ridge)
+    state = layout.per_fit(_start, model, moments, centre, scale, first, design)
 
     def one_round(state: Progress) -> Progress:
         return layout.per_fit(_improve, model, state, layout.sum(_read, lanes_first(state.point), model), depth)
@@ -116,10 +116,11 @@ def _column_scale(scale: Array, model: Model) -> Array:
     return jnp.where(index(scale, 0) == 0, 1, scale)[model.first : -1]
 
 
-def _start(moments: Any, centre: Centre, scale: Array, first: Solution, ridge: Array | None, model: Model) -> Progress:
-    def start(moments: Any, centre: Centre, scale: Array, first: Solution, ridge: Array | None) -> Progress:
-        sums, squares = moments
-        scales = measure(sums, squares[:-1], squares[-1:], centre.X * scale[1:-1], centre.y * scale[-1], model)
+def _start(moments: Any, centre: Centre, scale: Array, first: Solution, design: Design, model: Model) -> Progress:
+    def start(moments: Any, centre: Centre, scale: Array, first: Solution, design: Design) -> Progress:
+        (sums, squares), (ridge, precision) = moments, design
+        scaled = centre.X * scale[1:-1], centre.y * scale[-1]
+        scales = measure(sums, squares[:-1], squares[-1:], *scaled, model, precision)
         theta = first.params[0].astype(model.work)
         if model.intercept:
             theta = jnp.where(index(theta, 0) == 0, first.level.astype(model.work), theta)
@@ -132,7 +133,9 @@ def _start(moments: Any, centre: Centre, scale: Array, first: Solution, ridge: A
         rounds = jnp.where((scales.weight > 0) & (first.status[0] == Status.ILL_CONDITIONED), jnp.int32(MAX_ROUNDS), 0)
         return Progress(point, scales, ridge, nobs, theta != 0, sse, jnp.zeros_like(sse, bool), rounds)
 
-    return across_fits(start, model, centre.X.shape[1], 1, *lanes_last((moments, centre, scale, first, ridge)), axis=-1)
+    return across_fits(
+        start, model, centre.X.shape[1], 1, *lanes_last((moments, centre, scale, first, design)), axis=-1
+    )
 
 
 def _first_basis(factor: Array, scale: Array, norm: Array, model: Model) -> Array:

@@ -18,8 +18,8 @@ def register() -> None:
     _register(Fit, lambda static: as_fields(*static), lambda kind: (from_fields(RECORDS["kind"], kind),))
     _register(Moments, lambda static: as_fields(*static), lambda form: (from_fields(RECORDS["form"], form),))
     _register(HAC, as_fields, lambda fields: from_fields(HAC, fields))
-    _register(Cluster, lambda name: name, lambda name: name)
-    for name in ("solution", "sandwich", "state"):
+    _register(Cluster, list, tuple)
+    for name in ("solution", "sandwich", "state", "nuisance", "effects", "table"):
         export.register_namedtuple_serialization(RECORDS[name], serialized_name=f"jaxlsq.{name}")
     for record in TUPLES:
         export.register_namedtuple_serialization(record, serialized_name=f"jaxlsq.{record.__name__}")

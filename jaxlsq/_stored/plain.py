@@ -5,6 +5,8 @@ and a step in `migrations`.
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,12 +17,13 @@ from jaxlsq._api.result import Fit
 from jaxlsq._engine.moment_rules import Encoded, from_bits, to_bits
 from jaxlsq._inference.covariance import Sandwich
 from jaxlsq._inference.kind import Kind
+from jaxlsq._inference.nuisance import Effects, LevelTable, Nuisance
 from jaxlsq._input.arrays import is_jax
 from jaxlsq._input.labels import Names
 from jaxlsq._solve.solution import Solution
 
 FORMAT = 2
-# The fields that are records themselves.
+# The fields that are records themselves, or plain tuples of them.
 RECORDS = {
     "solution": Solution,
     "sandwich": Sandwich,
@@ -28,6 +31,9 @@ RECORDS = {
     "names": Names,
     "form": Signature,
     "state": Encoded,
+    "nuisance": Nuisance,
+    "effects": Effects,
+    "table": LevelTable,
 }
 
 
@@ -42,7 +48,11 @@ def check_format(number: int, what: str) -> None:
 def as_fields(record: Any) -> dict[str, Any]:
     """A dataclass or a named tuple as a dictionary."""
     values = {name: getattr(record, attribute) for name, attribute in _attributes(type(record)).items()}
-    return {name: as_fields(v) if name in RECORDS and v is not None else v for name, v in values.items()}
+    return {name: _each(as_fields, v) if name in RECORDS else v for name, v in values.items()}
+
+
+def _each(convert: Callable[[Any], Any], value: Any) -> Any:
+    return None if value is None else tuple(map(convert, value)) if type(value) is tuple else convert(value)
 
 
 def from_fields(record: Any, fields: dict[str, Any]) -> Any:
@@ -50,7 +60,8 @@ def from_fields(record: Any, fields: dict[str, Any]) -> Any:
     if unknown := fields.keys() - attributes.keys():
         raise ValueError(f"this result was stored by a newer jaxlsq, with the field {min(unknown)!r}; upgrade jaxlsq")
     values = {
-        name: from_fields(RECORDS[name], v) if name in RECORDS and v is not None else v for name, v in fields.items()
+        name: _each(functools.partial(from_fields, RECORDS[name]), v) if name in RECORDS else v
+        for name, v in fields.items()
     }
     return record(**{attributes[name]: value for name, value in values.items()})
 

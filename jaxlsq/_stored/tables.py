@@ -6,8 +6,9 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxlsq._stored.plain import from_fields
+from jaxlsq._stored.plain import as_fields, from_fields
 from jaxlsq._tables.design import Variables
+from jaxlsq._tables.extra_columns import ExtraColumns
 from jaxlsq._tables.frames import Frame, Name, Series, column
 from jaxlsq._tables.result import Regression
 from jaxlsq._tables.table_rows import TableRows
@@ -15,23 +16,37 @@ lazy from jaxlsq._tables.formula import FormulaVariables  # needs an extra
 
 
 def store_regression(result: Regression) -> dict[str, Any]:
-    variables, rows = result._variables, result._rows
+    variables, rows, extras = result._variables, result._rows, result._extras
     return {
         "fit": result.fit,
         "variables": variables.as_plain() if hasattr(variables, "as_plain") else dataclasses.asdict(variables),
-        "keys": [(key.name, _alone(key)) for key in result._keys],
+        "keys": _store_keys(result._keys),
         "library": str(result._backend),
-        "rows": _store_rows(rows, variables) if isinstance(rows, TableRows) else rows,
+        "rows": _store_rows(rows, variables, extras) if isinstance(rows, TableRows) else rows,
         "window": result._window,
+        "extras": extras and as_fields(extras) | {"levels": list(map(_store_keys, extras.levels.values()))},
     }
 
 
+def _store_keys(keys: list[Series]) -> list[tuple[Name, Any]]:
+    return [(key.name, _alone(key)) for key in keys]
+
+
+def _restore_keys(plain: list[tuple[Name, Any]]) -> list[Series]:
+    return [nw.from_native(native, series_only=True).alias(name) for name, native in plain]
+
+
 def restore_regression(plain: dict[str, Any]) -> Regression:
-    keys = [nw.from_native(native, series_only=True).alias(name) for name, native in plain["keys"]]
+    keys, extras = _restore_keys(plain["keys"]), plain.get("extras")
+    if extras is not None:
+        levels = {tuple(name for name, _ in own): _restore_keys(own) for own in extras["levels"]}
+        extras = from_fields(ExtraColumns, extras | {"levels": levels})
     if isinstance(rows := plain["rows"], dict):
         rows = from_fields(TableRows, rows | {"frame": nw.from_native(rows["frame"], eager_only=True), "keys": keys})
     library = nw.Implementation.from_backend(plain["library"])
-    return Regression(plain["fit"], _restore_variables(plain["variables"]), keys, library, rows, plain["window"])
+    return Regression(
+        plain["fit"], _restore_variables(plain["variables"]), keys, library, rows, plain["window"], extras
+    )
 
 
 def _restore_variables(plain: dict[str, Any]) -> Variables:
@@ -40,9 +55,9 @@ def _restore_variables(plain: dict[str, Any]) -> Variables:
     return FormulaVariables.from_plain(plain)
 
 
-def _store_rows(rows: TableRows, variables: Variables) -> dict[str, Any]:
-    named = {*variables.columns, *(key.name for key in rows.keys)}
-    named |= {rows.weights, rows.order_by, rows.clusters} - {None}
+def _store_rows(rows: TableRows, variables: Variables, extras: ExtraColumns | None) -> dict[str, Any]:
+    named = {*variables.columns, *(extras.columns if extras else ()), *(key.name for key in rows.keys)}
+    named |= {rows.weights, rows.order_by, rows.clusters, rows.second_clusters} - {None}
     fields = {name: value for name, value in rows._asdict().items() if name != "keys"}
     return fields | {"frame": _only(rows.frame, [name for name in rows.frame.columns if name in named])}
 

@@ -1,16 +1,23 @@
 """From a frame to the arrays of a regression."""
 
 import dataclasses
+import re
 from typing import Any, NamedTuple
 
+import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxlsq._input.arrays import Columns
 from jaxlsq._input.numeric import as_numbers, has_missing, is_missing
 from jaxlsq._kernels.workers import in_parallel
-from jaxlsq._tables.frames import Frame, Name, column
+from jaxlsq._tables.frames import Frame, Name, Series, column
 
 INTERCEPT = "Intercept"
+# A value per row, or None if the call has none.
+type Numbers = np.ndarray | None
+# What decorates a number that was read as text.
+DECORATION = re.compile("[,'()%$€£¥₹−\u00a0\u202f ]")
+NUMBER = re.compile(r"\s*[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)\s*", re.IGNORECASE | re.ASCII)
 
 
 class Predictors(NamedTuple):
@@ -35,6 +42,7 @@ class Variables:
     kinds: dict[Name, str] = dataclasses.field(default_factory=dict)  # what each column held when first read
     # Sets of parameters that together code a factor's levels.
     factor_blocks: list[list[int]] = dataclasses.field(default_factory=list)
+    partialled: bool = False  # effects or controls are removed, and any intercept with them
 
     @property
     def columns(self) -> list[Name]:
@@ -43,7 +51,7 @@ class Variables:
 
     @property
     def parameters(self) -> list[str]:
-        return [INTERCEPT] * self.intercept + [str(term) for term in self.terms]
+        return [INTERCEPT] * (self.intercept and not self.partialled) + [str(term) for term in self.terms]
 
     def numbers(self, frame: Frame, name: Name) -> np.ndarray:
         """A column's values. Dates count in days, so they must not stand in for years or other numbers."""
@@ -55,7 +63,7 @@ class Variables:
             raise TypeError(f"column {name!r} holds {kind} here but {self.kinds[name]} elsewhere; cast it to one type")
         return values
 
-    def learn(self, frame: Frame, weights: np.ndarray | None, excluded: np.ndarray | None) -> None:
+    def learn(self, frame: Frame, weights: Numbers, excluded: Numbers, counts: Numbers) -> None:
         """Settle what the terms take from the whole table. `excluded` flags rows that will not be fitted."""
 
     def predictors(self, frame: Frame) -> Predictors:
@@ -91,12 +99,23 @@ class Observations(NamedTuple):
 
 
 def read_observations(
-    frame: Frame, variables: Variables, weights: Name | None, excluded: np.ndarray | None = None
+    frame: Frame, variables: Variables, weights: Name | None, excluded: Numbers = None, counts: Numbers = None
 ) -> Observations:
-    w = None if weights is None else as_numbers(column(frame, weights))
-    if w is not None and has_missing(w):
-        # To the solver a NaN weight is invalid, and a row of weight zero is absent.
-        w = np.where(is_missing(w), w.dtype.type(0), np.ma.getdata(w))
-    variables.learn(frame, w, excluded)
+    w = read_weights(frame, weights)
+    variables.learn(frame, w, excluded, counts)
     y = variables.targets(frame)
     return Observations(variables.predictors(frame), y, w, variables.multi_target)
+
+
+def read_weights(frame: Frame, name: Name | None) -> Numbers:
+    """Weights or counts. To the solver a NaN is invalid, and a row of zero is absent."""
+    w = None if name is None else as_numbers(column(frame, name))
+    return np.where(is_missing(w), w.dtype.type(0), np.ma.getdata(w)) if w is not None and has_missing(w) else w
+
+
+def is_factor(series: Series) -> bool:
+    """Whether a bare column is a factor. Text that is mostly numbers was more likely meant as numbers."""
+    if series.dtype != nw.String:
+        return series.dtype in (nw.Categorical, nw.Enum)
+    sample = series.drop_nulls().unique(maintain_order=True).head(1000).to_list()
+    return 2 * sum(NUMBER.fullmatch(DECORATION.sub("", text)) is not None for text in map(str, sample)) <= len(sample)

@@ -20,7 +20,7 @@ except ImportError as error:
 
 from jaxlsq._input.numeric import as_floats, is_missing, python_values
 from jaxlsq._tables import expressions, terms
-from jaxlsq._tables.design import Predictors, Variables
+from jaxlsq._tables.design import Numbers, Predictors, Variables, is_factor
 from jaxlsq._tables.evaluation import Categories, Evaluation, missing_in
 from jaxlsq._tables.frames import Frame, Name, Series, column, select
 from jaxlsq._tables.keys import Instant, KeyIndex, code_keys, comparable, distinct_keys
@@ -30,6 +30,8 @@ from jaxlsq._tables.transforms import Transform, check_size
 
 # Factors with levels in one term. formulaic's time to code them grows fourfold with each.
 MAX_CROSSED = 8
+# Rows that counts may stand for, if a transform has to see them all.
+MAX_REPEATED = 50_000_000
 
 
 class FormulaVariables(Variables):
@@ -60,7 +62,7 @@ class FormulaVariables(Variables):
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> FormulaVariables:
         self = cls.__new__(cls)
-        Variables.__init__(self, **{field.name: plain[field.name] for field in dataclasses.fields(cls)})
+        Variables.__init__(self, **{f.name: plain[f.name] for f in dataclasses.fields(cls) if f.name in plain})
         self._left, self._right = (
             [tuple(TermFactor(*factor) for factor in term) for term in plain[side]] for side in ("left", "right")
         )
@@ -75,12 +77,12 @@ class FormulaVariables(Variables):
     def columns(self) -> list[Name]:
         return terms.columns_of([*self._left, *self._right])
 
-    def learn(self, frame: Frame, weights: np.ndarray | None, excluded: np.ndarray | None) -> None:
+    def learn(self, frame: Frame, weights: Numbers, excluded: Numbers, counts: Numbers) -> None:
         """Take the levels and the transforms from the rows that will be fitted, as if no others existed."""
         if self._learnt:
             return
         names = {factor: _column_name(factor) for factor in factors_of(self._right)}
-        categorical = [factor for factor, name in names.items() if name is not None and _is_factor(column(frame, name))]
+        categorical = [factor for factor, name in names.items() if name is not None and is_factor(column(frame, name))]
         computed = [factor for factor in factors_of([*self._left, *self._right]) if _column_name(factor) is None]
         transformed = [factor for factor in computed if expressions.calls(factor.tree) & set(expressions.STATEFUL)]
         learners = categorical + [factor for factor in computed if _may_have_levels(factor.tree)]
@@ -89,7 +91,9 @@ class FormulaVariables(Variables):
             absent |= False if weights is None else weights == 0
             absent |= False if excluded is None else excluded
             # With every row in use, a transform can wait and learn when its columns are built.
-            if absent.any() and not absent.all():
+            if counts is not None and transformed and not absent.all():
+                frame, learners = select(frame, self.columns)[_repeated(counts, absent)], learners + transformed
+            elif absent.any() and not absent.all():
                 frame, learners = select(frame, self.columns)[np.flatnonzero(~absent)], learners + transformed
             for factor in dict.fromkeys(learners):
                 if isinstance(value := self._evaluate(factor, frame), Categories):
@@ -229,6 +233,25 @@ class FormulaVariables(Variables):
                 )
 
 
+def absorbed_in(text: str) -> list[tuple[Name, ...]]:
+    """The factors after a formula's bar, each as the columns that it crosses."""
+    found = [tuple(map(_column_name, term)) for term in terms.absorbed(text)]
+    if any(not names or None in names for names in found):
+        raise ValueError("after | a formula names columns whose levels get effects, as in 'y ~ x | firm + state:year'")
+    return found
+
+
+def _repeated(counts: np.ndarray, absent: np.ndarray) -> np.ndarray:
+    """Each row that is present, as often as its count. A count that makes its fit invalid is taken as 1."""
+    counts = np.where(absent, 0, np.where(np.isfinite(counts) & (counts >= 1), counts, 1))
+    if (rows := counts.sum(dtype=float)) > MAX_REPEATED:
+        raise ValueError(
+            f"the formula's transforms would learn from the {rows:,.0f} rows that the counts stand for, above the "
+            f"limit of {MAX_REPEATED:,}; add the transformed values as columns"
+        )
+    return np.arange(len(counts)).repeat(counts.astype(np.intp))
+
+
 def _factor_structure(
     parts: Sequence[Any], categorical: set[str], intercept: bool
 ) -> tuple[list[int], list[list[int]]]:
@@ -275,12 +298,3 @@ def _needs_own_pass(what: str, remedy: str) -> ValueError:
 
 def _series(values: Any) -> Series:
     return nw.from_native(pd.Series(values, name=""), series_only=True)
-
-
-def _is_factor(series: Series) -> bool:
-    """Whether a bare column is a factor. Text that is mostly numbers was more likely meant as numbers."""
-    if series.dtype != nw.String:
-        return series.dtype in (nw.Categorical, nw.Enum)
-    sample = series.drop_nulls().unique(maintain_order=True).head(1000).to_list()
-    cleaned = pd.Series(sample, dtype=str).str.replace("[,'()%$€£¥₹−\u00a0\u202f ]", "", regex=True)
-    return 2 * pd.to_numeric(cleaned, errors="coerce").notna().sum() <= len(sample)

@@ -17,7 +17,7 @@ from jaxlsq._tables.design import Variables
 
 def without_rebased(fit: Fit, variables: Variables) -> Fit:
     """The same fit, in which a parameter that is measured against a missing level is missing. It predicts as before."""
-    solution, m, first = fit._solution, len(variables.parameters), int(variables.intercept)
+    solution, m, first = fit._solution, len(variables.parameters), int(fit._kind.intercept)
     if not variables.factor_terms or solution.factor is None or not fit.params.size:
         return fit
     shape = solution.factor.shape[:-2]
@@ -25,7 +25,8 @@ def without_rebased(fit: Fit, variables: Variables) -> Fit:
     centre = np.broadcast_to(solution.centre, (*shape, m - first)).reshape(len(factor), -1)
     aliased, found = factor.diagonal(0, -2, -1) == 0, np.zeros((len(factor), m), bool)
     tolerance = resolution(fit) ** 0.5  # far above the rounding in a null vector, and far below its true entries
-    for block in variables.factor_blocks:
+    hidden = int(variables.intercept) - first
+    for block in ([at - hidden for at in positions if at >= hidden] for positions in variables.factor_blocks):
         coded = np.intersect1d(block, np.add(variables.factor_terms, first))
         if not len(fits := np.flatnonzero(aliased[:, coded].any(-1))):
             continue

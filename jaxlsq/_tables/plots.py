@@ -162,10 +162,11 @@ def _one_group(result: Regression, code: int, target: int) -> Figure:
     kept.check_unchanged()
     rows = np.flatnonzero(kept.codes == code)
     rows = rows[_thinned(len(rows), MAX_POINTS)]
-    design = read_observations(select(kept.frame, variables.columns)[rows], variables, None)
-    fitted, y = result._fitted(design.X, np.full(len(rows), code))[:, target], as_floats(design.y[target])
-    x, label = fitted, "fitted"
-    if len(variables.terms) == 1:
+    frame = select(kept.frame, [*variables.columns, *(result._extras.columns if result._extras else ())])[rows]
+    design = read_observations(frame, variables, None)
+    fitted = result._fitted(design.X, np.full(len(rows), code), result._extra_arrays(frame))[:, target]
+    x, y, label = fitted, as_floats(design.y[target]), "fitted"
+    if len(variables.terms) == 1 and not variables.partialled:
         x, label = _coordinates(design.X.columns[0]), shown(variables.terms[0])
     figure, (left, right) = plt.subplots(1, 2, figsize=(9.5, 4), layout="constrained")
     few = np.clip(300 / max(len(rows), 1), 0.15, 1)

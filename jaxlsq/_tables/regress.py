@@ -14,11 +14,12 @@ from jaxlsq._input.annotations import ArrayLike, DTypeLike
 from jaxlsq._input.labels import check_aligned
 from jaxlsq._input.problem import check_flag, prepare
 from jaxlsq._tables import edits, partial, table_rows
-from jaxlsq._tables.design import INTERCEPT, Variables, read_observations
+from jaxlsq._tables.design import INTERCEPT, Variables, read_observations, read_weights
+from jaxlsq._tables.extra_columns import ExtraColumns, any_of, in_rows, incomplete_rows
 from jaxlsq._tables.frames import Frame, Name, as_frame, as_names, column, one_name
 from jaxlsq._tables.keys import code_keys
 from jaxlsq._tables.result import Regression
-lazy from jaxlsq._tables.formula import FormulaVariables  # needs an extra
+lazy from jaxlsq._tables.formula import FormulaVariables, absorbed_in  # needs an extra
 
 
 def regress(
@@ -29,6 +30,9 @@ def regress(
     x: str | Sequence[str] | None = None,
     by: str | Sequence[str] | None = None,
     weights: str | None = None,
+    counts: str | None = None,
+    absorb: str | Sequence[str] | None = None,
+    controls: str | Sequence[str] | None = None,
     ridge: ArrayLike = 0.0,
     intercept: bool = True,
     cov: Covariance = "classical",
@@ -48,8 +52,11 @@ def regress(
         x: the predictors' columns; `[]` fits the mean.
         by: the key's column, or a list of them. A missing key is a group of its own.
         weights: the column of precision weights.
+        counts: the column that says how many times each row occurs.
+        absorb: columns whose levels each get an effect in every fit. In a formula they follow a bar: "y ~ x | firm".
+        controls: columns that every fit includes and no table reports. Text gets a dummy per level.
         ridge: the penalty. A ridge fit has estimates, but no errors.
-        cov: as for `fit`. `Cluster` takes a column's name.
+        cov: as for `fit`. `Cluster` takes the names of columns.
         order_by: the column that orders each group's rows, for windows and `HAC`. By default they count as given.
             To `HAC`, rows that share a value are one period.
         window, min_obs, halflife: any of these gives a fit for every row, as in `fit_rolling`.
@@ -64,14 +71,17 @@ def regress(
     rolling = any(value is not None for value in windows.values())
     options = {"ridge": ridge, "intercept": intercept, "compute_dtype": compute_dtype}
     _check_options(cov, rolling, order_by, keys, intercept)
+    extras = _extra_columns(formula, absorb, controls, counts)
+    if extras and rolling:
+        raise ValueError(f"a window keeps only sums, but {_why(extras)}; leave out one of the two")
 
     def variables(frame: Frame, whole_table: bool) -> Variables:
-        others = [*keys, weights, order_by, cov.ids if _names_a_column(cov) else None]  # type: ignore[union-attr]
+        others = [*keys, weights, order_by, *_cluster_columns(cov), *(extras.columns if extras else ())]
         return _variables(formula, y, x, intercept, frame.columns, others, whole_table)
 
     if (frame := as_frame(data)) is not None:
         chosen = variables(frame, True)
-        return _in_memory(frame, chosen, keys, weights, order_by, cov, windows if rolling else None, options)
+        return _in_memory(frame, chosen, extras, keys, weights, order_by, cov, windows if rolling else None, options)
     on_dask = nw.dependencies.is_dask_dataframe(data)
     if not on_dask and not _is_stream(data):
         raise TypeError(
@@ -83,6 +93,9 @@ def regress(
             f"{'a window' if rolling else f'the {name_of(cov)} covariance'} needs all rows at hand, but a stream or a "
             "Dask frame keeps only sums; load the groups that you need into one frame"
         )
+
+    if extras:
+        raise ValueError(f"a stream or a Dask frame keeps only sums, but {_why(extras)}; load the rows into one frame")
 
     def recipe(first: Frame) -> partial.Recipe:
         return partial.Recipe.for_frame(first, variables(first, False), keys, weights, compute_dtype)
@@ -103,8 +116,23 @@ def _check_options(cov: Covariance, rolling: bool, order_by: Name, keys: list[Na
         raise ValueError(f"{order_by!r} is in both by and order_by, so it cannot order a group's rows; drop one")
 
 
-def _names_a_column(cov: Covariance) -> bool:
-    return isinstance(cov, Cluster) and isinstance(cov.ids, str)
+def _extra_columns(formula: Any, absorb: Any, controls: Any, counts: Any) -> ExtraColumns | None:
+    factors = absorbed_in(formula) if isinstance(formula, str) else []
+    factors = list(dict.fromkeys([*factors, *((name,) for name in as_names(absorb, "absorb"))]))
+    extras = ExtraColumns(factors, as_names(controls, "controls"), one_name(counts, "counts"))
+    return extras if extras.columns else None
+
+
+def _why(extras: ExtraColumns) -> str:
+    if extras.absorb:
+        return "absorbing effects needs the rows of every level; C(name, levels=[...]) gives a few levels dummies"
+    if extras.controls:
+        return "controls are removed from the rows; as predictors they would give the same slopes"
+    return "counts need a number of rows that sums do not keep; as weights they would give the same estimates"
+
+
+def _cluster_columns(cov: Covariance) -> list[Name]:
+    return [ids for ids in cov.ways if isinstance(ids, str)] if isinstance(cov, Cluster) else []
 
 
 def _is_stream(data: Any) -> bool:
@@ -136,6 +164,7 @@ def _variables(
 def _in_memory(
     frame: Frame,
     variables: Variables,
+    extras: ExtraColumns | None,
     by: list[Name],
     weights: Name,
     order_by: Name,
@@ -143,37 +172,56 @@ def _in_memory(
     windows: dict[str, Any] | None,
     options: dict[str, Any],
 ) -> Regression:
-    clusters = cov.ids if _names_a_column(cov) else None
-    label = order_by if clusters is None else clusters  # `_check_options` refuses both together
-    excluded = None if label is None else table_rows.absent_rows(column(frame, label))
-    observed = read_observations(frame, variables, weights, excluded)
+    clusters, arrays, counts = _cluster_columns(cov), {}, None
+    labels = clusters if order_by is None else [order_by]  # `_check_options` refuses both together
+    absent = [table_rows.absent_rows(column(frame, name)) for name in labels]
+    if extras is not None:
+        variables.partialled = extras.partials_out
+        arrays, counts = extras.learn(frame, variables), read_weights(frame, extras.counts)
+        absent += [incomplete_rows(arrays), None if counts is None or counts.all() else counts == 0]
+    excluded = any_of(absent)
+    observed = read_observations(frame, variables, weights, excluded, counts)
+    if extras is not None:
+        extras.check_apart(variables)
     keys, codes = table_rows.group(frame, by)
     ranks = None if order_by is None else table_rows.time_ranks(column(frame, order_by))
     order = table_rows.in_order(codes, ranks, excluded) if windows or ranks is not None else slice(None)
-    if clusters is not None:
-        cov = Cluster(code_keys([column(frame, clusters)]).codes)
-    elif isinstance(cov, Cluster):
-        check_aligned(frame.to_native(), multi_target=False, clusters=cov.axes, name="the frame")
+    if isinstance(cov, Cluster):
+        check_aligned(frame.to_native(), multi_target=False, others={"the cluster ids": cov.axes}, name="the frame")
+        coded = {} if extras is None else dict(zip(extras.absorb, arrays["absorb"]))
+        coded |= {(name,): code_keys([column(frame, name)]).codes for name in clusters if (name,) not in coded}
+        # The constructor would copy them.
+        cov = Cluster.tree_unflatten(
+            (None,) * len(cov.ways), [coded[ids,] if isinstance(ids, str) else ids for ids in cov.ways]
+        )
     elif isinstance(cov, HAC) and ranks is not None:
         cov = ByPeriod(cov, ranks[order])
 
     if windows and order_by is not None:  # later tables show this column, so it must not change
         frame = edits.with_own_copies(frame, [order_by])
-    named = dict.fromkeys([*variables.columns, *by, *(name for name in (weights, label) if name is not None)])
+    named = dict.fromkeys(
+        [*variables.columns, *by, *labels, *(extras.columns if extras else ()), *([] if weights is None else [weights])]
+    )
     # Plain columns are checksummed from the arrays at hand. A formula's arrays are computed, so they cannot serve.
     read = dict(zip(variables.columns, [*observed.y, *observed.X.columns])) if type(variables) is Variables else {}
     frame, checksums = edits.guard(frame, named, read)
-    rows = table_rows.TableRows(frame, weights, keys, codes, order_by, order, excluded, clusters, checksums)
+    first, second = [*clusters, None, None][:2]
+    rows = table_rows.TableRows(frame, weights, keys, codes, order_by, order, excluded, first, checksums, second)
 
     arguments = observed.without(excluded).arguments(order) | options
     arguments |= {"intercept": variables.intercept, "multi_target": variables.multi_target}
+    arguments |= in_rows(arrays, order) | ({} if counts is None else {"counts": counts[order]})
     if windows:
         fitted = fit_rolling(**arguments, **windows, groups=codes[order] if by else None)
     elif by:
         fitted = fit_groups(**arguments, groups=codes[order], num_groups=rows.groups, cov=cov)
     else:
         fitted = fit(**arguments, cov=cov)
-    return Regression(fitted, variables, keys, frame.implementation, rows, windows["window"] if windows else None)
+    if counts is not None:
+        totals = np.bincount(codes, np.where(np.isfinite(counts) & (counts > 0), counts, 0), rows.groups)
+        rows = rows._replace(totals=totals.clip(max=2.0**62).astype(np.int64))
+    window = windows["window"] if windows else None
+    return Regression(fitted, variables, keys, frame.implementation, rows, window, extras)
 
 
 def _in_parts(

@@ -17,8 +17,9 @@ from jaxlsq._inference.pointwise import determined, influence_of
 from jaxlsq._inference.uncertainty import outside
 from jaxlsq._input.types import Array
 from jaxlsq._solve.solution import Status
-from jaxlsq._tables import levels, summary
+from jaxlsq._tables import absorbed, levels, summary
 from jaxlsq._tables.design import Predictors, Variables, read_observations
+from jaxlsq._tables.extra_columns import ExtraColumns
 from jaxlsq._tables.frames import (
     Backend,
     Frame,
@@ -57,9 +58,10 @@ class Regression(Stored):
         backend: Backend,
         rows: TableRows | np.ndarray,
         window: int | None = None,
+        extras: ExtraColumns | None = None,
     ) -> None:
         """`rows` are the table's, or only their count per group if they were not kept."""
-        self.fit = levels.without_rebased(fit, variables)
+        self.fit, self._extras = levels.without_rebased(fit, variables), extras
         self._variables, self._keys, self._backend, self._rows, self._window = variables, keys, backend, rows, window
 
     @property
@@ -73,17 +75,26 @@ class Regression(Stored):
 
     def glance(self) -> NativeFrame:
         """A row per fit: counts, goodness of fit, status, and the number of rows dropped."""
-        names = ("nobs", "rank", "df_resid", "sse", "r2", "adj_r2")
+        within = ["within_r2"] if self._extras and self._extras.absorb else []
+        names = ("nobs", "rank", "df_resid", "sse", "r2", "adj_r2", *within)
         values: dict[str, Any] = {name: np.array(getattr(self.fit, name)).ravel() for name in names}
         values["nobs"], values["rank"] = values["nobs"].astype(np.int64), values["rank"].astype(np.int64)
         values["status"] = labels([status.name for status in Status], np.ravel(self.fit.status), self._backend)
         values["dropped"] = np.repeat(self._row_counts(), len(self._variables.responses)) - values["nobs"]
         return self._table(values, 1).to_native()
 
+    def effects(self, factor: str | None = None) -> NativeFrame:
+        """A row per fit and level of an absorbed factor, with its `effect`. With one factor, the name may be left out.
+
+        The first factor holds the intercept. In each other, the first of the levels that are connected has 0.
+        """
+        return absorbed.effects_table(self, factor).to_native()
+
     def augment(self) -> NativeFrame:
         """The rows of the data in their order, with `fitted`, `residual`, `leverage` and `cooks_d`.
 
-        Windows have instead of the last two a `forecast`, from the window that ended one row earlier.
+        Windows have instead of the last two a `forecast`, from the window that ended one row earlier. A regression
+        with `absorb` or `controls` has only the first two.
         """
         return beside(self._kept_rows("augment").frame, self._by_response(self._diagnostics())).to_native()
 
@@ -104,7 +115,7 @@ class Regression(Stored):
         if self.fit._kind.rolling:
             starts = self._kept_rows("a window").window_starts()
             codes = np.append(np.where(np.diff(starts) > 0, starts[1:] - 1, -1), -1)[codes]
-        values = {"fitted": self._fitted(X, codes)}
+        values = {"fitted": self._fitted(X, codes, self._extra_arrays(frame))}
         if interval is not None:
             limits = self._grouped.predict_interval(X.matrix(), codes, level=level, kind=interval)
             for side, name in enumerate(("lower", "upper")):
@@ -176,15 +187,16 @@ class Regression(Stored):
 
     def _estimates(self, level: float, fits: Any = slice(None)) -> dict[str, np.ndarray]:
         """Each of `STATISTICS` as (fits, responses, terms)."""
-        tail, fit = outside(level), jax.tree.map(lambda leaf: leaf[fits], self._grouped)
+        tail, fit = outside(level), self._grouped
+        fit = jax.tree.map(lambda leaf: leaf[fits], dataclasses.replace(fit, _nuisance=None))
         errors = report(fit, tail) if fit._ridge is None else [np.full_like(fit.params, np.nan) for _ in STATISTICS[1:]]
         values = [self._grid(value) for value in (fit.params.copy(), *errors)]  # the caller may write to the table
         return dict(zip(STATISTICS, values))
 
     def _tidy(self, level: float, fits: slice = slice(None)) -> Frame:
         values, terms = {name: v.ravel() for name, v in self._estimates(level, fits).items()}, self.terms
-        term = labels(terms, np.tile(np.arange(len(terms)), len(values["estimate"]) // len(terms)), self._backend)
-        return self._table({"term": term, **values}, len(terms), fits)
+        term = labels(terms, np.arange(len(values["estimate"])) % max(len(terms), 1), self._backend)
+        return self._table({"term": term, **values}, max(len(terms), 1), fits)
 
     def _table(self, values: dict[str, Any], repeats: int, fits: slice = slice(None)) -> Frame:
         """`values`, which have `repeats` rows for each fit and response, after the columns that say which."""
@@ -200,12 +212,21 @@ class Regression(Stored):
         suffixes = [f"_{name}" for name in self._variables.responses] if self._variables.multi_target else [""]
         return {name + end: value[:, j] for j, end in enumerate(suffixes) for name, value in values.items()}
 
-    def _fitted(self, X: Predictors, codes: np.ndarray) -> np.ndarray:
-        """(rows, responses)."""
+    def _extra_arrays(self, frame: Frame) -> dict[str, Any]:
+        return self._extras.arrays(frame, self._variables) if self._extras and self._extras.partials_out else {}
+
+    @functools.cached_property
+    def _probe(self) -> absorbed.Probe | None:
+        return absorbed.Probe.of(self)
+
+    def _fitted(self, X: Predictors, codes: np.ndarray, arrays: dict[str, Any]) -> np.ndarray:
+        """(rows, responses), given the rows' `_extra_arrays`. A fit of full rank can predict any row."""
         fit, unknown = self._grouped, X.void[:, None]
-        if (fit.rank < len(self.terms)).any():  # a fit of full rank can predict any row
+        if arrays and self._probe is not None:
+            unknown = unknown | ~self._probe.spans(X, arrays, codes)
+        elif not arrays and (fit.rank < len(self.terms)).any():
             unknown = unknown | ~self._grid(determined(fit, X.matrix(), codes))
-        return np.where(unknown, np.nan, self._grid(fit.predict(X.matrix(), codes)))
+        return np.where(unknown, np.nan, self._grid(fit.predict(X.matrix(), codes, **arrays)))
 
     def _diagnostics(self) -> dict[str, np.ndarray]:
         """The columns of `augment`, each (rows, responses)."""
@@ -216,11 +237,13 @@ class Regression(Stored):
         if self.fit._kind.rolling:
             codes = np.full(len(codes), -1)
             codes[rows.order] = np.arange(len(self.fit.sse))
-        fitted = self._fitted(observed.X, codes)
-        residuals = self._grouped.residuals(arguments["X"], arguments["y"], codes)
+        fitted = self._fitted(observed.X, codes, arrays := self._extra_arrays(rows.frame))
+        residuals = self._grouped.residuals(arguments["X"], arguments["y"], codes, **arrays)
         values = {"fitted": fitted, "residual": np.where(np.isnan(fitted), np.nan, self._grid(residuals))}
         if self.fit._kind.rolling:
             is_first = codes <= rows.window_starts()[rows.codes]
-            return values | {"forecast": self._fitted(observed.X, np.where(is_first, -1, codes - 1))}
+            return values | {"forecast": self._fitted(observed.X, np.where(is_first, -1, codes - 1), {})}
+        if arrays:
+            return values
         leverage, cooks_d, _ = influence_of(residuals, self._grouped, arguments["X"], codes, arguments["weights"])
         return values | {"leverage": self._grid(leverage), "cooks_d": self._grid(cooks_d)}

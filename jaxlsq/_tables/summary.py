@@ -25,7 +25,9 @@ def shown(value: Any, limit: int = MAX_CHARACTERS) -> str:
 def model_text(result: Regression) -> str:
     variables = result._variables
     right = [*map(str, variables.terms), *([] if variables.intercept else ["0"])] or ["1"]
-    return shown(" + ".join(map(str, variables.responses))) + " ~ " + shown(" + ".join(right), 2 * MAX_CHARACTERS)
+    text = shown(" + ".join(map(str, variables.responses))) + " ~ " + shown(" + ".join(right), 2 * MAX_CHARACTERS)
+    factors = [":".join(map(str, factor)) for factor in result._extras.absorb] if result._extras else []
+    return f"{text} | {shown(' + '.join(factors))}" if factors else text
 
 
 def key_text(result: Regression) -> str:
@@ -47,7 +49,7 @@ def _parts(result: Regression) -> tuple[list[str], list[list[str]], list[str]]:
         )
     facts.append(f"{fit.cov_type} errors" if fit._ridge is None else "ridge, so no errors")
 
-    count = max(1, MAX_LINES // per_fit)
+    count = max(1, MAX_LINES // max(per_fit, 1))
     # The first windows of a series are still warming up.
     table = result._tidy(0.95, slice(-count, None) if fit._kind.rolling else slice(count)).head(MAX_LINES)
     labels = len(table.columns) - 6

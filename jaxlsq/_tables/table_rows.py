@@ -20,9 +20,11 @@ class TableRows(NamedTuple):
     codes: np.ndarray  # (rows,)
     order_by: Name | None
     order: np.ndarray | slice  # the rows as they are fitted
-    excluded: np.ndarray | None  # (rows,): the row has no time or no cluster
+    excluded: np.ndarray | None  # (rows,): the row lacks a time, a cluster, a level or a control, or has no count
     clusters: Name | None = None
     checksums: dict[Name, int] | None = None  # of the fitted columns that may lie in the caller's memory
+    second_clusters: Name | None = None
+    totals: np.ndarray | None = None  # (groups,): the rows that counts stand for
 
     def check_unchanged(self) -> None:
         """Raise unless the frame still holds the values that were fitted."""
@@ -33,7 +35,7 @@ class TableRows(NamedTuple):
         return len(self.keys[0]) if self.keys else 1
 
     def counts(self) -> np.ndarray:
-        return np.bincount(self.codes, minlength=self.groups)
+        return np.bincount(self.codes, minlength=self.groups) if self.totals is None else self.totals
 
     def ordered_rows(self) -> np.ndarray:
         return np.arange(len(self.codes))[self.order]

@@ -61,23 +61,45 @@ def parse(
     text: str, available: Sequence[Name], reserved: Sequence[Name], intercept: bool
 ) -> tuple[list[Term], list[Term]]:
     """The terms left and right of the tilde. A dot stands for the `available` columns that are not responses."""
-    if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"the formula has {len(text):,} characters, over the limit of {MAX_CHARACTERS:,}; use x=")
-    tree, quoted = _syntax_tree(text)
-    malformed = ValueError(f"the formula {text!r:.200} must have the form 'y ~ terms', or 'y1 + y2 ~ terms'")
-    if _symbol(tree) != "~" or len(tree.args) != 2 or any(_symbol(side) in ("|", "~") for side in tree.args):
-        raise malformed
-    left = list(_Algebra(quoted, available, reserved).terms(tree.args[0]).values())
+    sides, quoted = _sides(text)
+    left = list(_Algebra(quoted, available, reserved).terms(sides[0]).values())
     responses = columns_of(left)
     algebra = _Algebra(quoted, [name for name in available if name not in responses], [*reserved, *responses])
-    right = sorted(algebra.sum(tree.args[1], _term_set([()] * intercept), depth=0).values(), key=len)
+    right = sorted(algebra.sum(sides[1], _term_set([()] * intercept), depth=0).values(), key=len)
     if not left or not right or any(len(term) != 1 for term in left):
-        raise malformed
+        raise _malformed(text)
     labels = [factor.label for factor in factors_of(right)]
     if INTERCEPT in labels:
         raise ValueError(f"the term {INTERCEPT!r} is the intercept's; rename the column, or leave it out")
     check_distinct(labels)
     return left, [term or ONE for term in right]
+
+
+def absorbed(text: str) -> list[Term]:
+    """The terms after the bar."""
+    if "|" not in text:
+        return []
+    sides, quoted = _sides(text)
+    return [term for side in sides[2:] for term in list(_Algebra(quoted, (), ()).terms(side).values()) or [()]]
+
+
+def _sides(text: str) -> tuple[list[Any], dict[str, str]]:
+    """The trees left of the tilde, right of it, and after a bar if there is one."""
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"the formula has {len(text):,} characters, over the limit of {MAX_CHARACTERS:,}; use x=")
+    tree, quoted = _syntax_tree(text)
+    if _symbol(tree) != "~" or len(tree.args) != 2:
+        raise _malformed(text)
+    sides = [tree.args[0], *(tree.args[1].args if _symbol(tree.args[1]) == "|" else tree.args[1:])]
+    if len(sides) > 3 or any(_symbol(side) in ("|", "~") for side in sides):
+        raise _malformed(text)
+    return sides, quoted
+
+
+def _malformed(text: str) -> ValueError:
+    return ValueError(
+        f"the formula {text!r:.200} must have the form 'y ~ terms', 'y1 + y2 ~ terms' or 'y ~ terms | factors'"
+    )
 
 
 def check_distinct(names: Iterable[str]) -> None:

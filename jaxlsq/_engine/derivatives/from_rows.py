@@ -58,11 +58,12 @@ def _from_terms(
         sst = y_squares - y_sum**2 / jnp.where(weight > 0, weight, 1) if model.intercept else y_squares
         return Changes(gradient, sse, identity, sst)
 
-    # The penalty is the one leaf after those of the rows.
+    # The penalty is the first leaf after those of the rows.
     penalty = len(jax.tree.leaves(rows))
     sums, changes = jvp_of(residual_sums, rows, {i: leaf for i, leaf in moved.items() if i < penalty})
-    ridge, d_ridge = jax.tree.map(lambda leaf: leaf[:, 0], (given.design, moved.get(penalty)))
-    return solution_tangents(solution, held, changes, sums.sst, ridge, d_ridge)
+    ridge = given.design.ridge
+    ridge, d_ridge = jax.tree.map(lambda leaf: leaf[:, 0], (ridge, None if ridge is None else moved.get(penalty)))
+    return solution_tangents(solution, held, changes, sums.sst, ridge, d_ridge, model.unpenalised)
 
 
 def _terms(tile: Rows, state: tuple[Centre, Held], model: Model) -> tuple[Array, ...]:

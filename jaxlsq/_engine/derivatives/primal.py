@@ -48,23 +48,30 @@ class Changes(NamedTuple):
 
 
 def solution_tangents(
-    solution: Solution, held: Held, changes: Changes, sst: Array, ridge: Array | None, d_ridge: Array | None
+    solution: Solution,
+    held: Held,
+    changes: Changes,
+    sst: Array,
+    ridge: Array | None,
+    d_ridge: Array | None,
+    unpenalised: int = 0,
 ) -> dict[str, Array]:
     """The tangents of the fields that move. `ridge` and `d_ridge` have one number per fit, or are None for zero."""
     (level, coef, T, solved), (d_gradient, d_sse, d_identity, d_sst) = held, changes
     m = T.shape[-1]
-    first = m - coef.shape[-1]
+    first, coef = m - coef.shape[-1], coef[..., unpenalised:]
+    free = first + unpenalised
     if d_ridge is not None:
         d_ridge = jnp.where(solved.any(-1), d_ridge.astype(T.dtype), 0)[..., None, None]
-        d_gradient -= d_ridge * jnp.pad(coef, [(0, 0)] * level.ndim + [(first, 0)])
-        d_identity += d_ridge * einsum("...ij,...il->...jl", T[..., first:, :], T[..., first:, :])
+        d_gradient -= d_ridge * jnp.pad(coef, [(0, 0)] * level.ndim + [(free, 0)])
+        d_identity += d_ridge * einsum("...ij,...il->...jl", T[..., free:, :], T[..., free:, :])
     d_theta = tangent_times(tangent_times(d_gradient, T.mT), T)
     d_coef, d_params, d_level = d_theta[..., first:], d_theta, jnp.zeros_like(level)
     if first:
         d_level = d_theta[..., 0]
         d_params = with_intercept(d_level, d_coef, solution)
     if ridge is not None:
-        d_sse -= 2 * jnp.where(solved, ridge.astype(T.dtype)[..., None], 0) * (coef * d_coef).sum(-1)
+        d_sse -= 2 * jnp.where(solved, ridge.astype(T.dtype)[..., None], 0) * (coef * d_theta[..., free:]).sum(-1)
     half_triangle = np.triu(np.ones((m, m), T.dtype)) - np.eye(m, dtype=T.dtype) / 2
     return {
         "params": d_params,

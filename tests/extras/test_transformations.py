@@ -1,0 +1,75 @@
+"""Derivatives, and the results as pytrees and pickles."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxlsq import HAC, Cluster, fit, fit_groups
+from tests.derivatives import check_gradient, check_two_orders
+from tests.extras.explicit import panel
+
+pytestmark = pytest.mark.slow
+
+
+def test_two_orders_of_derivatives_beside_a_bad_group(rng, float64):
+    data, groups = panel(rng, 90, levels=(5, 3)), np.arange(90) % 3
+    data.y[2], data.X[3, 0], data.weights[4] = np.inf, np.nan, 0
+    extras = {"absorb": data.absorb}
+
+    def outputs(point):
+        X, y, weights = point
+        found = fit_groups(X, y, groups, weights=weights, **extras, missing="drop")
+        return found.coef, found.r2, found.within_r2, found.predict(X, groups, **extras)
+
+    check_two_orders(outputs, (data.X, data.y, data.weights), tolerance=1e-6)
+
+
+@pytest.mark.parametrize(("shared", "kind"), [(True, "two-way"), (False, "ridge"), (True, "HC3"), (False, "HAC")])
+def test_the_gradient_with_every_option(rng, float64, shared, kind):
+    data = panel(rng, 2, 60, levels=(5, 3))
+    extras, Z, weights = jax.tree.map(
+        lambda leaf: leaf[0] if shared else leaf, ({"absorb": data.absorb}, data.controls, data.weights)
+    )
+    cov = {"HAC": HAC(2), "two-way": Cluster(data.a, data.b), "ridge": "classical"}.get(kind, kind)
+
+    def loss(X, y, Z, weights, ridge):
+        options = {"ridge": ridge} if kind == "ridge" else {"cov": cov}
+        found = fit(X, y, **extras, controls=Z, weights=weights, counts=data.counts[0] + 1, **options)
+        errors = found.df_resid - found.nobs if kind == "ridge" else found.stderr
+        return sum(
+            (part**2).sum() for part in (found.coef, errors, found.adj_r2, found.predict(X, **extras, controls=Z) / 99)
+        )
+
+    check_gradient(loss, data.X, data.y, Z, weights, np.array(3.0))
+
+
+def test_a_float32_gradient_with_traced_codes_under_vmap(rng):
+    data = panel(rng, 3, 300, levels=(30, 8))
+
+    def loss(y, X, factors):
+        found = fit(X, y, absorb=factors)
+        return found.coef[0] + found.effects(factors[1][:1], factor=1)[0]
+
+    gradient = jax.jit(jax.vmap(jax.grad(loss)))(data.y.astype(np.float32), data.X.astype(np.float32), data.absorb)
+    first, second = (codes[1, :, None] == np.unique(codes[1]) for codes in data.absorb)
+    inverse = np.linalg.pinv(np.column_stack([data.X[1], second[:, 1:], first]))
+    np.testing.assert_allclose(gradient[1], inverse[0] + second[0, 1:] @ inverse[2:9], atol=2e-6)
+
+
+def test_a_result_survives_jit_indexing_export_and_pickle(rng, float64):
+    data, groups = panel(rng, 200), rng.integers(0, 4, 200)
+    extras = {"absorb": data.absorb, "controls": data.controls}
+    found = fit_groups(data.X, data.y, groups, **extras, cov=Cluster(data.a, data.b))
+    expected = found.predict(data.X, np.full(200, 2), **extras)
+
+    def member(found, index, cov):
+        return found[index], cov
+
+    exported = jax.export.export(jax.jit(member))(found, 2, cov := Cluster(data.a, "year"))
+    traced, same_cov = jax.export.deserialize(exported.serialize()).call(found, jnp.asarray(2), cov)
+    assert pickle.loads(pickle.dumps(same_cov)).second == "year"
+    for one in (traced, pickle.loads(pickle.dumps(found))[2], found[::-1][1], found[[2, 0]][0]):
+        np.testing.assert_allclose(one.predict(data.X, **extras), expected, 1e-12)
