@@ -21,10 +21,7 @@ NEARBY_CALLS = 8
 def fit_memory(shape, route):
     """The peak beyond the input: XLA's own account under `jit`, and the growth of resident memory from NumPy."""
     data = datasets.stack(*shape)
-    if route == "jit":
-        extra = _compiled_bytes(jaxlsq.fit, data.X, data.y)
-    else:
-        extra = _growth(_stack_call, *shape)
+    extra = _compiled_bytes(jaxlsq.fit, data.X, data.y) if route == "jit" else _growth(_stack_call, *shape)
     return extra, "B", "input", data.X.nbytes + data.y.nbytes
 
 

@@ -102,5 +102,5 @@ def _fit(problem: Problem, cov: Covariance) -> Fit:
     if problem.extras.given:
         return make_fit(problem, *solve_with_extras(problem, cov, labels), cov=name, also=labels)
     solution = solve(problem)
-    robust = None if name == "classical" else sandwich.sandwich(problem, solution, cov, labels)
+    robust = None if name == "classical" else sandwich.sandwich(problem, solution, cov, labels, sandwich.Context())
     return make_fit(problem, solution, robust, cov=name, also=labels)

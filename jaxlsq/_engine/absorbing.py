@@ -151,7 +151,7 @@ def _on_host(pieces: Pieces, levels: Levels, plan: Plan, groups: int, room: Room
     flat = Levels(list(map(padded_cells, flat.cells)), weights, [padded(labels, capacity) for labels in flat.clusters])
     words = _staged(pieces, batch, capacity, plan.work)
     solving = (plan, fits, float(np.finfo(plan.work).eps))
-    tasks = [(_removal, solving, words, flat._replace(clusters=())), (_flat_connections, (plan, fits), flat)]
+    tasks: list[Any] = [(_removal, solving, words, flat._replace(clusters=())), (_flat_connections, (plan, fits), flat)]
     found, connections = in_parallel(lambda task: call(*task), tasks)
 
     explained = found.residue.after == 0
@@ -217,7 +217,7 @@ def _jvp(options: Any, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> t
     d_weights = None if tangents[1] is None or is_zero(tangents[1]) else tangents[1]
     changes = _changes(options, found.residuals, *primals[1:], d_words, d_weights)
     still = jax.tree.map(lambda leaf: jax.custom_derivatives.zero_from_primal(leaf, symbolic_zeros=True), found.residue)
-    return found, Absorption(*changes, still)
+    return found, Absorption(changes[0], changes[1], still)
 
 
 @lenient

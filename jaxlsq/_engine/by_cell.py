@@ -21,8 +21,8 @@ def find_cells(codes: Array | None, labels: Array, groups: int) -> Cells:
     """For group codes and labels (*batch, n). They are NumPy's if both are on the host."""
     if not is_on_host((codes, labels)):
         return sealed(_sorted_cells, groups, narrow_codes(codes), labels, batch=labels.ndim - 1)
-    with viewed((codes, labels)) as arrays:
-        return cells.on_host(*arrays, groups)
+    with viewed((codes, labels)) as (codes, labels):
+        return cells.on_host(codes, labels, groups)
 
 
 def _sorted_cells(_: Plan, groups: int, codes: Array | None, labels: Array) -> Cells:

@@ -32,7 +32,7 @@ class Share(NamedTuple):
 
 
 def each_share(function: Callable[[Share], Any], problem: Problem, per_row: Any, per_fit: Any, most_rows: int) -> Any:
-    """Join the results (*batch, groups, ...). `per_row` holds arrays (*batch, n, ...), `per_fit` (*batch, groups, ...)."""
+    """Join the results, which like `per_fit` are (*batch, groups, ...). `per_row` holds arrays (*batch, n, ...)."""
     n, batch, groups = problem.sizes[0], problem.batch, problem.model.num_groups
     if math.prod(batch) * n <= most_rows or not (batch or groups):
         return function(Share(problem, per_row, per_fit, ()))

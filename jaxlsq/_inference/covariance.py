@@ -54,7 +54,7 @@ class Cluster:
         return tuple(ids for ids, name in zip(self.ways, names) if name is None), names
 
     @classmethod
-    def tree_unflatten(cls, names: tuple[str | None, ...], leaves: tuple[Any, ...]) -> Cluster:
+    def tree_unflatten(cls, names: tuple[str | None, ...], leaves: Sequence[Any]) -> Cluster:
         cluster, given = object.__new__(cls), iter(leaves)  # JAX passes placeholders, which must not be coded
         vars(cluster).update(zip(("ids", "second"), (next(given) if name is None else name for name in names)))
         return cluster

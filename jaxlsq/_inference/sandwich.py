@@ -48,7 +48,7 @@ def _labels(ids: Array, problem: Problem) -> Array:
 
 
 def sandwich(
-    problem: Problem, solution: Solution, cov: Covariance, labels: tuple[Array, ...], context: Context = Context()
+    problem: Problem, solution: Solution, cov: Covariance, labels: tuple[Array, ...], context: Context
 ) -> Sandwich:
     """The robust covariance of a solution, with fields (*batch, groups, k or 1, ...)."""
     cov, carried = cov.hac if isinstance(cov, ByPeriod) else cov, list[Array]()

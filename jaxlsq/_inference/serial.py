@@ -57,7 +57,7 @@ class _Serial:
 
         reads, start = list[tuple[int, int, int]](), 0
         while start < n:
-            first = start - self.lags if opens is None else opens[max(np.searchsorted(opens, start) - self.lags, 0)]
+            first = start - self.lags if opens is None else opens[max(int(opens.searchsorted(start)) - self.lags, 0)]
             first = max(first, 0)
             stop = min(max(first + fit.stretch, 2 * start - first), n)
             stop = stop if opens is None else opens[np.searchsorted(opens, stop)]

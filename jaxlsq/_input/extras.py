@@ -29,7 +29,7 @@ class Extras(NamedTuple):
 
     def batch_shapes(self) -> dict[str, tuple[int, ...]]:
         shapes = {f"absorb[{i}]": codes.shape[:-1] for i, codes in enumerate(self.factors)}
-        shapes |= {"controls": piece.shape[:-2] for piece in self.controls}
+        shapes |= {"controls": self.controls[0].shape[:-2]} if self.controls else {}
         return shapes if self.counts is None else shapes | {"counts": self.counts.shape[:-1]}
 
 

@@ -36,7 +36,7 @@ class Cells(NamedTuple):
         return Cells(ids.ravel(), owner.ravel(), xp.broadcast_to(self.label, owner.shape).ravel())
 
 
-def on_host(codes: np.ndarray | None, labels: np.ndarray, groups: int) -> Cells:
+def on_host(codes: np.ndarray | None, labels: Array, groups: int) -> Cells:
     """For group codes (*batch, n) and labels of that rank, whose axes of size 1 broadcast."""
     absent = None if codes is None or codes.min(initial=0) >= 0 else codes < 0
     if labels.dtype != np.int32:

@@ -66,7 +66,7 @@ class Probe:
         for values in observed.X.columns:
             used = used & ~is_missing(values)
         shares = np.random.default_rng(0).uniform(1, 2, len(aliased))
-        mixture = {j: share / _spread(columns[j][used]) for j, share in zip(aliased.tolist(), shares)}
+        mixture = {j: float(share) / _spread(columns[j][used]) for j, share in zip(aliased.tolist(), shares)}
         probe = cls(fit, mixture, with_predictors)
         mixed = probe._mixed(columns)
         probe.fit = fit_groups(

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxlsq._engine.absorbing import Absorption, Levels, absorb
+from jaxlsq._engine.sealed import default_plan
 from jaxlsq._engine.solving import solve
 from jaxlsq._engine.whole_fits import Room
 from jaxlsq._inference.either import norm, numpy_or_jit, total
@@ -54,7 +55,7 @@ class Reduced(NamedTuple):
         problem, residue = self.problem, self.residue
         if residue is None:
             return solve(problem)
-        dtype = FLOAT32 if problem.model.work == FLOAT32 else problem.y[0].dtype
+        dtype = FLOAT32 if default_plan().working_as(problem.model).work == FLOAT32 else problem.y[0].dtype
         eps, p = float(np.finfo(dtype).eps), problem.sizes[1]
         precision = _relative(self.uncertainty(), residue, eps=eps, p=p)
         solution = solve(problem._replace(model=problem.model._replace(precision=(eps,))), precision)

@@ -70,7 +70,7 @@ def find_basis(controls: Problem, levels: Levels) -> Basis:
     if levels.cells:
         reduced, found, _ = reduced.without(levels, Room())
         effects = [values[..., :-1] for values in found.effects]
-    given = (reduced.solve(), _words(reduced.problem.X, controls), levels.weights, effects)
+    given: tuple[Array, ...] = (reduced.solve(), _words(reduced.problem.X, controls), levels.weights, effects)
     given += (reduced.uncertainty() if levels.cells else None,)
     given = jax.tree.map(lambda leaf: leaf[(0,) * len(controls.batch)], given)
     return _basis(*given, precision=model.precision)

@@ -164,7 +164,7 @@ def _counted(solution: Solution, nobs: Array | None, ranks: list[Array], *, capp
 def _slopes(
     solution: Solution, robust: Sandwich | None, sst: Array, within_sst: Array, *, first: int, c: int, centred: bool
 ) -> tuple[Solution, Sandwich | None, Nuisance]:
-    """Without the intercept and `c` controls. T is triangular, so its last rows and columns are all that slopes need."""
+    """Without the intercept and `c` controls. T is triangular, so the slopes need only its last columns."""
     xp, cut = namespace(solution, robust, sst), first + c
 
     def explained(sst: Array) -> Array:

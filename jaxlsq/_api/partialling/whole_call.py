@@ -12,7 +12,7 @@ from jaxlsq._engine.placement import is_on_host, viewed
 from jaxlsq._engine.run import as_targets, shares_design
 from jaxlsq._engine.whole_fits import Room, Share, each_share
 from jaxlsq._inference.covariance import Covariance
-from jaxlsq._inference.nuisance import Effects
+from jaxlsq._inference.nuisance import Effects, LevelTable
 from jaxlsq._input.arrays import is_jax, width
 from jaxlsq._input.problem import Problem
 from jaxlsq._input.types import Array
@@ -49,7 +49,7 @@ def _in_shares(problem: Problem, cov: Covariance, labels: tuple[Array, ...]) -> 
         if not share.place or not problem.extras.factors:
             return outcome
         tables[share.place] = outcome.effects  # their lengths differ, so they are joined apart
-        return outcome.with_effects(effects._replace(table=None) for effects in outcome.effects)
+        return outcome.with_effects(effects._replace(table=LevelTable(None, None, ())) for effects in outcome.effects)
 
     columns = sum(problem.sizes[1:]) + (width(problem.extras.controls) if basis is None else 0)
     outcome = each_share(of_share, problem, labels, (), bucket(host_plan().block // (2 * columns)))
