@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,8 +18,10 @@ from jaxlsq._engine.staging import aligned_zeros
 from jaxlsq._engine.whole_fits import Room
 from jaxlsq._input.arrays import Pieces, is_jax, known, namespace, width
 from jaxlsq._input.types import FLOAT32, Array, Model, Words
-from jaxlsq._input.words import to_words, word_count
+from jaxlsq._input.words import minus, to_words, word_count
+from jaxlsq._kernels.native import cut, stored
 from jaxlsq._kernels.plan import Plan
+from jaxlsq._kernels.steps import in_steps
 from jaxlsq._kernels.workers import in_parallel
 from jaxlsq._layouts.cells import Cells
 from jaxlsq._layouts.factors import Factors
@@ -32,12 +34,16 @@ STEP = 1 << 12
 HOST_STEP = 1 << 15
 # Smaller calls from the host share a program.
 FEWEST_ROWS, FEWEST_LEVELS = 1024, 256
+# From so many rows on, a device also compiles for levels that have at least so many rows on average.
+WORTH_TWO_PROGRAMS, ROWS_PER_LEVEL = 1 << 18, 16
 
 
 class Absorption(NamedTuple):
     residuals: Array  # (*batch, n, c). What was not finite stays so.
     effects: list[Array]  # (*batch, levels, c) for each factor
-    residue: Residue  # (*batch, groups, c)
+    variation: Array  # (*batch, groups, c): the weighted squares of each column about its mean
+    mean: Array
+    residue: Residue
 
 
 class Levels(NamedTuple):
@@ -48,11 +54,11 @@ class Levels(NamedTuple):
     clusters: Sequence[Array] = ()  # (*batch, n) of int32
 
 
-def absorb(pieces: Pieces, levels: Levels, model: Model, room: Room) -> tuple[Absorption, Connections]:
-    """Remove the factors from columns (*batch, n, c). `Connections` gets the batch axes too."""
-    groups = model.num_groups or 1
+def absorb(X: Pieces, y: Pieces, levels: Levels, model: Model, room: Room) -> tuple[Absorption, Connections]:
+    """Remove the factors from the columns of X and then y, whose residuals come apart. All gets the batch axes."""
+    pieces, p, groups = (*X, *y), width(X), model.num_groups or 1
     if not is_jax(pieces, levels):
-        return _on_host(pieces, levels, host_plan().working_as(model), groups, room)
+        return _on_host(pieces, p, levels, host_plan().working_as(model), groups, room)
     word, options = FLOAT32 if model.work == FLOAT32 else model.result, (groups, model.work)
     count, batch = max(word_count(piece, word) for piece in pieces), _batch(pieces, levels.cells, levels.weights)
     parts = zip(*(to_words(piece, word, count) for piece in pieces))
@@ -60,7 +66,8 @@ def absorb(pieces: Pieces, levels: Levels, model: Model, room: Room) -> tuple[Ab
     weights = None if levels.weights is None else jnp.asarray(levels.weights, word)
     still = lax.stop_gradient(levels._replace(weights=weights))
     connections = sealed(_connections, groups, still, batch=len(batch))
-    return _differentiable(options, words, weights, jax.tree.map(jnp.asarray, levels.cells)), connections
+    found = _differentiable(options, words, weights, jax.tree.map(jnp.asarray, levels.cells))
+    return found._replace(residuals=[found.residuals[..., :p], found.residuals[..., p:]]), connections
 
 
 def _batch(matrices: Any, *per_row: Any) -> tuple[int, ...]:
@@ -87,8 +94,12 @@ def _members(leaf: Array, batch: tuple[int, ...], size: int) -> Array:
     return leaf[: math.prod(batch) * size].reshape(*batch, size, *leaf.shape[1:])
 
 
+def _step(plan: Plan, columns: int) -> int:
+    return max((STEP if plan.serial else plan.block) // columns, 16)
+
+
 def _layout(plan: Plan, levels: Levels, fits: int, columns: int) -> Factors:
-    return Factors(levels.cells, levels.weights, fits, max((STEP if plan.serial else plan.block) // columns, 16))
+    return Factors(levels.cells, levels.weights, fits, _step(plan, columns))
 
 
 def _removal(options: tuple[Plan, int, float], words: Words, levels: Levels, aim: Any = ()) -> Removal:
@@ -119,20 +130,30 @@ def _absorption(
 ) -> Absorption:
     effects = [found.shift + found.effects[0], *found.effects[1:]]
     return Absorption(
-        _members(residuals, batch, cells[0].ids.shape[-1]),
+        jax.tree.map(lambda leaf: _members(leaf, batch, cells[0].ids.shape[-1]), residuals),
         [_members(values, batch, factor.owner.shape[-1]) for values, factor in zip(effects, cells)],
-        jax.tree.map(lambda leaf: _members(leaf, batch, groups), found.residue),
+        *jax.tree.map(lambda leaf: _members(leaf, batch, groups), (found.variation, found.mean, found.residue)),
     )
 
 
-def _residuals(words: Words, ids: Sequence[Array], found: Removal, explained: Array | None) -> Array:
-    """`explained` (levels, c) flags, by the first factor, where nothing but rounding is left."""
-    xp = namespace(words)
-    residuals = less_effects(words, lambda f, values: xp.take(values, ids[f], 0, mode="clip"), *found[:2])
-    return residuals if explained is None else residuals * ~xp.take(explained, ids[0], 0, mode="clip")
+def _residuals(words: Words, cells: list[Cells], found: Removal, exact: bool = True) -> Array:
+    """If `exact`, they are zero in a column of which nothing but rounding is left."""
+    xp, explained = namespace(words), found.residue.after == 0
+
+    def at_rows(factor: int, values: Array) -> Array:
+        return xp.take(values, cells[factor].ids, 0, mode="clip")
+
+    residuals = less_effects(words, at_rows, found.shift, found.effects)
+    if not exact or (xp is np and not explained.any()):
+        return residuals
+    if len(explained) > 1:
+        explained = xp.take(explained, at_rows(0, cells[0].owner), 0, mode="clip")
+    return residuals * ~explained
 
 
-def _on_host(pieces: Pieces, levels: Levels, plan: Plan, groups: int, room: Room) -> tuple[Absorption, Connections]:
+def _on_host(
+    pieces: Pieces, p: int, levels: Levels, plan: Plan, groups: int, room: Room
+) -> tuple[Absorption, Connections]:
     batch, n, columns = _batch(pieces, levels), pieces[0].shape[-2], width(pieces)
     rows, fits, flat = math.prod(batch) * n, math.prod(batch) * groups, _flat_levels(levels, batch, groups)
     capacity = bucket(max(rows, room.rows, FEWEST_ROWS), 8 if rows > HOST_STEP else 1)
@@ -144,30 +165,53 @@ def _on_host(pieces: Pieces, levels: Levels, plan: Plan, groups: int, room: Room
         return whole
 
     def padded_cells(cells: Cells) -> Cells:
-        size = bucket(max(len(cells.owner), FEWEST_LEVELS, room.rows // 16), 1 if room.rows else 2)
+        size = bucket(max(len(cells.owner), FEWEST_LEVELS, room.rows // 32), 1 if room.rows else 2)
         return Cells(padded(cells.ids, capacity), padded(cells.owner, size), None)
 
     weights = None if flat.weights is None else padded(flat.weights, capacity, plan.work)
     flat = Levels(list(map(padded_cells, flat.cells)), weights, [padded(labels, capacity) for labels in flat.clusters])
-    words = _staged(pieces, batch, capacity, plan.work)
-    solving = (plan, fits, float(np.finfo(plan.work).eps))
-    tasks: list[Any] = [(_removal, solving, words, flat._replace(clusters=())), (_flat_connections, (plan, fits), flat)]
-    found, connections = in_parallel(lambda task: call(*task), tasks)
+    words, solving = _staged(pieces, batch, capacity, plan.work), (plan, fits, float(np.finfo(plan.work).eps))
+    # A block's residuals are stored by the kernel. A long fit's replace its rows, so that they take no more memory.
+    brief, fits_a_block = rows <= HOST_STEP and not room.rows, capacity * columns <= 2 * plan.block
+    tasks: list[Any] = [
+        (_of_block, (solving, p if fits_a_block and not brief else None), words, flat._replace(clusters=())),
+        (_flat_connections, (plan, fits), flat),
+    ]
+    (found, residuals), connections = in_parallel(lambda task: call(*task, brief=brief), tasks)
+    residuals = residuals or np.split(_in_place(words, flat.cells, found, rows), [p], 1)
+    connections = _by_member(connections, levels.cells, batch, groups)
+    return _absorption(residuals, found, levels.cells, batch, groups), connections
 
-    explained = found.residue.after == 0
-    explained = (
-        explained.take(flat.cells[0].owner, 0, mode="clip") if explained[: math.prod(batch) * groups].any() else None
-    )
 
+def _of_block(options: tuple[Any, int | None], words: Words, levels: Levels) -> tuple[Removal, list[Array]]:
+    """With the residuals either side of a column, if they are to be stored."""
+    solving, split = options
+    found = _removal(solving, words, levels)
+    return found, [] if split is None else _stored_residuals(solving[0], words, levels.cells, found, [split])
+
+
+def _stored_residuals(
+    plan: Plan, words: Words, cells: list[Cells], found: Removal, splits: list[int], exact: bool = True
+) -> list[Array]:
+    rows, columns = words[0].shape
+    size = min(_step(plan, columns), rows)
+
+    def some(first: Array) -> list[Array]:
+        own = [factor._replace(ids=cut(factor.ids, first, size)) for factor in cells]
+        residuals = _residuals(tuple(cut(word, first, size) for word in words), own, found, exact)
+        return jnp.split(stored(residuals.astype(words[0].dtype)), splits, 1)
+
+    return in_steps(some, [rows], [size])
+
+
+def _in_place(words: Words, cells: list[Cells], found: Removal, rows: int) -> np.ndarray:
     def subtract(part: slice) -> None:
         with np.errstate(all="ignore"):
-            ids = [cells.ids[part].astype(np.intp) for cells in flat.cells]
-            words[0][part] = _residuals(tuple(word[part] for word in words), ids, found, explained)
+            some = [factor._replace(ids=factor.ids[part].astype(np.intp)) for factor in cells]
+            words[0][part] = _residuals(tuple(word[part] for word in words), some, found)
 
-    in_parallel(subtract, [part for (part,) in slices(rows, max(HOST_STEP // columns, 1))])
-    return _absorption(words[0], found, levels.cells, batch, groups), _by_member(
-        connections, levels.cells, batch, groups
-    )
+    in_parallel(subtract, [part for (part,) in slices(rows, max(HOST_STEP // words[0].shape[1], 1))])
+    return words[0]
 
 
 def _staged(pieces: Pieces, batch: tuple[int, ...], capacity: int, word: np.dtype) -> Words:
@@ -186,23 +230,49 @@ def _staged(pieces: Pieces, batch: tuple[int, ...], capacity: int, word: np.dtyp
     return words
 
 
+def _with_few_levels(function: Callable[[list[Cells]], Any], cells: list[Cells], groups: int, rows: int) -> Any:
+    """Cells that were found on a device have room for a level per row. Mostly, a small part of that will do."""
+    n = cells[0].ids.shape[-1]
+    roomy = [factor.owner.shape[-1] == n for factor in cells]
+    if rows < WORTH_TWO_PROGRAMS or not any(roomy):
+        return function(cells)
+    few, shapes = -(-n // ROWS_PER_LEVEL), jax.eval_shape(function := jax.jit(function), cells)
+
+    def with_few(cells: list[Cells]) -> Any:
+        found = function(
+            [Cells(f.ids, f.owner[..., :few], f.label[..., :few]) if much else f for f, much in zip(cells, roomy)]
+        )
+        return jax.tree.map(lambda a, b: jnp.pad(a, [(0, j - i) for i, j in zip(a.shape, b.shape)]), found, shapes)
+
+    fit = jnp.stack([(factor.owner[..., few:] >= groups).all() for factor, much in zip(cells, roomy) if much]).all()
+    return lax.cond(fit, with_few, function, cells)
+
+
 def _connections(plan: Plan, groups: int, levels: Levels) -> Connections:
     batch = _batch((), levels)
-    found = _flat_connections((plan, math.prod(batch) * groups), _flat_levels(levels, batch, groups))
-    return _by_member(found, levels.cells, batch, groups)
+
+    def of_cells(cells: list[Cells]) -> Connections:
+        flat = _flat_levels(levels._replace(cells=cells), batch, groups)
+        return _by_member(_flat_connections((plan, math.prod(batch) * groups), flat), cells, batch, groups)
+
+    return _with_few_levels(of_cells, levels.cells, groups, math.prod(batch) * levels.cells[0].ids.shape[-1])
 
 
 def _absorbed(plan: Plan, options: Any, words: Words, weights: Array | None, cells: list[Cells], aim: Any = ()) -> Any:
     (groups, work), batch, dtype = options, _batch((words, aim), weights, cells), words[0].dtype
-    plan = plan if work is None else plan._replace(work=work)
-    flat, (words, aim) = _flat_levels(Levels(cells, weights), batch, groups), _flat((words, aim), batch)
+    plan, words = plan if work is None else plan._replace(work=work), _flat(words, batch)
     # An aim has been rounded, and so cannot be met more closely than its own precision.
     eps = max(float(np.finfo(kind).eps) for kind in ([plan.work, dtype] if aim else [plan.work]))
-    found = _removal((plan, math.prod(batch) * groups, eps), words, flat, aim)
-    explained = None if aim else jnp.take(found.residue.after == 0, flat.cells[0].owner, 0, mode="clip")
-    residuals = _residuals(words, [factor.ids for factor in flat.cells], found, explained)
-    results = _absorption(residuals, found, cells, batch, groups)
-    return jax.tree.map(lambda leaf: leaf.astype(dtype) if leaf.dtype.kind == "f" else leaf, results)
+
+    def of_cells(cells: list[Cells]) -> Absorption:
+        flat = _flat_levels(Levels(cells, weights), batch, groups)
+        own = _flat([part[..., : factor.owner.shape[-1], :] for part, factor in zip(aim, cells)], batch)
+        found = _removal((plan, math.prod(batch) * groups, eps), words, flat, own)
+        (residuals,) = _stored_residuals(plan, words, flat.cells, found, [], exact=not aim)
+        results = _absorption(residuals, found, cells, batch, groups)
+        return jax.tree.map(lambda leaf: leaf.astype(dtype) if leaf.dtype.kind == "f" else leaf, results)
+
+    return _with_few_levels(of_cells, cells, groups, len(words[0]))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -215,9 +285,24 @@ def _jvp(options: Any, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> t
     found = _differentiable(options, *primals)
     d_words = [word for word in tangents[0] if not is_zero(word)]
     d_weights = None if tangents[1] is None or is_zero(tangents[1]) else tangents[1]
-    changes = _changes(options, found.residuals, *primals[1:], d_words, d_weights)
-    still = jax.tree.map(lambda leaf: jax.custom_derivatives.zero_from_primal(leaf, symbolic_zeros=True), found.residue)
-    return found, Absorption(changes[0], changes[1], still)
+    d_residuals, d_effects = _changes(options, found.residuals, *primals[1:], d_words, d_weights)
+    d_variation = _variation_change(options[0], *primals, found.mean, d_words, d_weights)
+    still = jax.tree.map(lambda leaf: jax.custom_derivatives.zero_from_primal(leaf, symbolic_zeros=True), found)
+    return found, still._replace(residuals=d_residuals, effects=d_effects, variation=d_variation)
+
+
+@lenient
+def _variation_change(
+    groups: int, words: Words, weights: Any, cells: Any, mean: Array, d_words: Any, d_weights: Any
+) -> Any:
+    w = jnp.ones_like(words[0][..., 0]) if weights is None else weights
+    fits = jnp.where((cells[0].ids >= 0) & (w > 0) & jnp.isfinite(w), spread(cells[0].ids, cells[0].owner), -1)
+    # The mean has no derivative of its own, which a second derivative needs, so what it lacks is found here.
+    centred, w = known(minus(words, spread(fits, mean))), jnp.where(fits >= 0, w, 0)[..., None]
+    total = add_up(fits, w, groups)
+    centred -= spread(fits, add_up(fits, w * centred, groups) / jnp.where(total > 0, total, 1))
+    change = 2 * w * centred * sum(d_words) + (0 if d_weights is None else centred**2 * d_weights[..., None])
+    return add_up(fits, change, groups)
 
 
 @lenient

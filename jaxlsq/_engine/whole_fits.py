@@ -66,7 +66,10 @@ def _by_groups(function: Callable[[Share], Any], whole: Share, most_rows: int) -
     count = grouping.cuts[-1]
     room = Room(most_rows, bucket(max(math.ceil(len(count) * most_rows / max(count.sum(), 1)), 2), 4))
 
-    def some_groups(part: slice) -> Any:
+    def some_groups(place: slice) -> Any:
+        part, alone = place, count[place.start] > most_rows
+        if place.stop == len(count) and not alone:  # it overlaps its neighbour, to be as large as the others
+            part = slice(len(count) - next(runs_of_fits(count[::-1], room.groups, most_rows)).stop, len(count))
         rows, size = grouping.rows(np.arange(part.start, part.stop), 0 * count[part], count[part]), len(count[part])
         X, y, weights, extras, per_row = jax.tree.map(
             lambda leaf: leaf[rows], (*problem.arrays[:3], problem.extras, whole.per_row)
@@ -74,10 +77,10 @@ def _by_groups(function: Callable[[Share], Any], whole: Share, most_rows: int) -
         ridge, per_fit = jax.tree.map(
             lambda leaf: leaf if len(leaf) == 1 else leaf[part], (problem.ridge, whole.per_fit)
         )
-        alone = count[part.start] > most_rows
         codes = None if alone else np.repeat(np.arange(size, dtype=np.int32), count[part])
         model = problem.model._replace(num_groups=None if alone else size)
         own = problem._replace(X=X, y=y, weights=weights, ridge=ridge, codes=codes, model=model, extras=extras)
-        return function(Share(own, per_row, per_fit, (part,), Room() if alone else room))
+        results = function(Share(own, per_row, per_fit, (place,), Room() if alone else room))
+        return jax.tree.map(lambda leaf: leaf[place.start - part.start :], results)
 
     return in_blocks(some_groups, [(part,) for part in runs_of_fits(count, room.groups, most_rows)], [len(count)])

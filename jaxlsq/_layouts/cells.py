@@ -16,6 +16,8 @@ from jaxlsq._input.types import Array
 UNLABELLED = np.iinfo(np.int32).min
 # A table of every possible cell is quicker than a sort, up to so many per row.
 WORTH_A_TABLE = 4
+# On a device, fewer rows than this are sorted sooner than the way without a sort is compiled.
+WORTH_A_CHOICE = 1 << 14
 
 
 class Cells(NamedTuple):
@@ -79,19 +81,31 @@ def _numbered(codes: Array, labels: Array, absent: Array | None, groups: int, lo
 
 
 def on_device(codes: Array | None, labels: Array, groups: int) -> Cells:
-    """The same by sorting, with room for a cell per row."""
+    """The same, with room for a cell per row."""
+    codes, labels = jnp.broadcast_arrays(jnp.zeros_like(labels, jnp.int32) if codes is None else codes, labels)
+    absent = (labels != labels) | (labels == UNLABELLED if labels.dtype == np.int32 else False)
+    owner = jnp.where(absent | (codes < 0) | (codes >= groups), groups, codes.astype(jnp.int32))
+    by_sorting = functools.reduce(lambda f, _: jax.vmap(f), labels.shape[:-1], functools.partial(_sorted, groups))
+    if labels.dtype != np.int32 or labels.shape[-1] < WORTH_A_CHOICE:
+        return by_sorting(owner, labels)
+    top, n = labels.max(initial=UNLABELLED + 1), labels.shape[-1]
+    low = labels.min(initial=np.iinfo(np.int32).max, where=~absent)
 
-    def member(codes: Array, labels: Array) -> Cells:
-        absent = (labels != labels) | (labels == UNLABELLED if labels.dtype == np.int32 else False)
-        owner = jnp.where(absent | (codes < 0) | (codes >= groups), groups, codes.astype(jnp.int32))
-        row = jnp.arange(len(labels), dtype=jnp.int32)
-        owner, labels, order = lax.sort((owner, labels, row), num_keys=2, is_stable=False)
-        opens = (row == 0) | (labels != jnp.roll(labels, 1)) | (owner != jnp.roll(owner, 1))
-        cell = jnp.cumsum(opens, dtype=jnp.int32) - 1
-        ids = jnp.zeros_like(row).at[order].set(jnp.where(owner < groups, cell, UNLABELLED), unique_indices=True)
-        first = jnp.where(opens, cell, len(row))
-        owners = jnp.full_like(row, groups).at[first].set(owner, mode="drop")
-        return Cells(ids, owners, jnp.zeros_like(row).at[first].set(labels.astype(jnp.int32), mode="drop"))
+    def every_cell(owner: Array, labels: Array) -> Cells:
+        span, cell = top - low + 1, lax.broadcasted_iota(jnp.int32, labels.shape, labels.ndim - 1)
+        ids = jnp.where(owner < groups, owner * span + (labels - low), UNLABELLED)
+        return Cells(ids, jnp.minimum(cell // span, groups), cell % span + low)
 
-    arrays = jnp.broadcast_arrays(jnp.zeros_like(labels, jnp.int32) if codes is None else codes, labels)
-    return functools.reduce(lambda f, _: jax.vmap(f), labels.shape[:-1], member)(*arrays)
+    few = (top >= low) & ((top.astype(jnp.int64) - low + 1) <= n // (2 * groups))
+    return lax.cond(few, every_cell, by_sorting, owner, labels)
+
+
+def _sorted(groups: int, owner: Array, labels: Array) -> Cells:
+    row = jnp.arange(len(labels), dtype=jnp.int32)
+    owner, labels, order = lax.sort((owner, labels, row), num_keys=2, is_stable=False)
+    opens = (row == 0) | (labels != jnp.roll(labels, 1)) | (owner != jnp.roll(owner, 1))
+    cell = jnp.cumsum(opens, dtype=jnp.int32) - 1
+    ids = jnp.zeros_like(row).at[order].set(jnp.where(owner < groups, cell, UNLABELLED), unique_indices=True)
+    first = jnp.where(opens, cell, len(row))
+    owners = jnp.full_like(row, groups).at[first].set(owner, mode="drop")
+    return Cells(ids, owners, jnp.zeros_like(row).at[first].set(labels.astype(jnp.int32), mode="drop"))

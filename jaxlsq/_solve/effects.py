@@ -44,6 +44,8 @@ class Removal(NamedTuple):
     shift: Array  # (levels, columns), of the first factor
     effects: list[Array]  # (levels, columns) for each factor
     residue: Residue
+    mean: Array  # (fits, columns)
+    variation: Array  # the weighted squares about it; zero if they are only rounding
 
 
 def less_effects(words: Words, spread: Callable[[int, Array], Array], shift: Array, effects: Sequence[Array]) -> Array:
@@ -60,6 +62,7 @@ def find_effects(factors: Factors, words: Words, work: np.dtype, eps: float, aim
     """
     solver = _Solver(factors, words, work, eps, aim)
     state = lax.while_loop(lambda state: state.active.any(), solver.improve, solver.start())
+    mean, variation = solver.about_mean(state)
     before = state.size + solver.per_fit(0, solver.weight[0] * solver.shift**2) + state.moved
     rounding, after = jnp.sqrt(solver.noise(state.moved, state.size)), jnp.sqrt(state.size)
     doubt = 2 * (1 + state.steps) * (solver.tolerance * after + rounding)
@@ -68,7 +71,9 @@ def find_effects(factors: Factors, words: Words, work: np.dtype, eps: float, aim
     in_range = jnp.isfinite(before) & ((before > kind.tiny / kind.eps**4) | ((before == 0) & ~nonzero))
     after = jnp.where(in_range & (after <= doubt) & state.settled, 0, after)
     residue = Residue(jnp.sqrt(before), after, rounding, doubt, state.settled & in_range)
-    return Removal(solver.shift, state.effects, residue._replace(after=jnp.where(in_range, after, jnp.inf)))
+    return Removal(
+        solver.shift, state.effects, residue._replace(after=jnp.where(in_range, after, jnp.inf)), mean, variation
+    )
 
 
 class _Round(NamedTuple):
@@ -80,6 +85,9 @@ class _Round(NamedTuple):
     settled: Array
     active: Array
     number: Array
+    # After the first factor alone: its effects, and the size.
+    first_effects: Array
+    first_size: Array
 
 
 class _Search(NamedTuple):
@@ -138,7 +146,7 @@ class _Solver:
         zeros = jnp.zeros((self.factors.fits, self.columns), self.work)
         effects = [self.zeros(factor) for factor in range(len(self.weight))]
         gradient = self.joined(effects, effects[0][:0])
-        return _Round(effects, gradient, zeros, zeros, zeros, zeros != 0, zeros == 0, jnp.int32(0))
+        return _Round(effects, gradient, zeros, zeros, zeros, zeros != 0, zeros == 0, jnp.int32(0), effects[0], zeros)
 
     def measure(self, state: _Round) -> _Round:
         """Remove the first factor's means from the true residuals, and judge what is left."""
@@ -169,7 +177,24 @@ class _Solver:
             for new, old in zip((size, moved, settled), (state.size, state.moved, state.settled))
         )
         active = state.active & ~settled & jnp.isfinite(size) & (state.number < MAX_ROUNDS) & (state.steps < MAX_STEPS)
-        return _Round(effects, gradient, size, moved, state.steps, settled, active, state.number + 1)
+        is_first = state.number == 0 if self.others else True
+        first = jnp.where(is_first, effects[0], state.first_effects), jnp.where(is_first, size, state.first_size)
+        return _Round(effects, gradient, size, moved, state.steps, settled, active, state.number + 1, *first)
+
+    def about_mean(self, state: _Round) -> tuple[Array, Array]:
+        """Each column's mean, and its squares about it: those within the first factor's levels and between them."""
+        weight, owner = self.weight[0], self.factors.cells[0].owner
+
+        def mean(values: Array) -> Array:
+            total = self.per_fit(0, weight)
+            return self.per_fit(0, weight * values) / jnp.where(total > 0, total, 1)
+
+        rough = stored(mean(self.shift))
+        offsets = (self.shift - self.factors.per_level(owner, rough)) + state.first_effects
+        rest = mean(offsets)
+        squares = state.first_size + self.per_fit(0, weight * (offsets - self.factors.per_level(owner, rest)) ** 2)
+        rounding = ROUNDING * self.eps * self.per_fit(0, weight * (state.first_effects**2 + offsets**2))
+        return rough + rest, jnp.where(squares > rounding, squares, 0)
 
     def improve(self, state: _Round) -> _Round:
         if not self.others:

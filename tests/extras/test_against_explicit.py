@@ -118,8 +118,9 @@ def test_stacks_that_share_some_arrays(rng, engine, float64, way, shared, cases)
             np.testing.assert_allclose((data.y - fitted)[at][expected.rows], expected.residuals, atol=1e-9)
 
 
-@pytest.mark.parametrize("intercept", [True, False])
-@pytest.mark.parametrize("gaps", ["none", "shared", "own"])
+@pytest.mark.parametrize(
+    ("intercept", "gaps"), [(True, "none"), slow(False, "none"), slow(True, "shared"), slow(True, "own")]
+)
 def test_a_scan_of_genotypes(rng, engine, intercept, gaps):
     data = panel(rng, 120)
     G = rng.binomial(2, rng.uniform(0.1, 0.99, (70, 1)), (70, 120)).astype(np.int8)

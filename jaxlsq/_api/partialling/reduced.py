@@ -10,7 +10,7 @@ from jaxlsq._engine.sealed import default_plan
 from jaxlsq._engine.solving import solve
 from jaxlsq._engine.whole_fits import Room
 from jaxlsq._inference.either import norm, numpy_or_jit, total
-from jaxlsq._input.arrays import known, namespace
+from jaxlsq._input.arrays import Pieces, known, namespace, width
 from jaxlsq._input.problem import Problem
 from jaxlsq._input.types import FLOAT32, Array
 from jaxlsq._solve.connections import Connections
@@ -28,23 +28,19 @@ class Reduced(NamedTuple):
     problem: Problem  # its weights are settled, so it drops nothing
     residue: Residue | None = None  # (*batch, groups, p + k); None while the columns are as they came
 
-    def with_residuals(self, X: Array, y: Array, residue: Residue) -> Reduced:
+    def with_residuals(self, X: Pieces, y: Pieces, residue: Residue) -> Reduced:
         """The residuals have no constant left, but the solver needs a column."""
         if (old := self.residue) is not None:
             after = namespace(old, residue).where(old.after == 0, 0, residue.after)
             errors = (old.rounding + residue.rounding, old.doubt + residue.doubt)
             residue = Residue(old.before, after, *errors, old.settled & residue.settled)
-        model = self.problem.model._replace(intercept=X.shape[-1] == 0)
-        return Reduced(self.problem._replace(X=(X,), y=(y,), model=model), residue)
+        model = self.problem.model._replace(intercept=not width(X))
+        return Reduced(self.problem._replace(X=X, y=y, model=model), residue)
 
     def without(self, levels: Levels, room: Room) -> tuple[Reduced, Absorption, Connections]:
-        problem, p = self.problem, self.problem.sizes[1]
-        found, connections = absorb((*problem.X, *problem.y), levels, problem.model, room)
-        return (
-            self.with_residuals(found.residuals[..., :p], found.residuals[..., p:], found.residue),
-            found,
-            connections,
-        )
+        found, connections = absorb(self.problem.X, self.problem.y, levels, self.problem.model, room)
+        X, y = found.residuals
+        return self.with_residuals((X,), (y,), found.residue), found, connections
 
     def uncertainty(self) -> Array:
         """(*batch, groups, p): the norm by which each column of X may be off."""

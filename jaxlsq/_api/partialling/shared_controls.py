@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxlsq._api.partialling.reduced import Reduced
 from jaxlsq._engine.absorbing import Levels
+from jaxlsq._engine.blocks import call
 from jaxlsq._engine.whole_fits import Room
 from jaxlsq._inference.either import matmul, norm, numpy_or_jit, total
 from jaxlsq._input.arrays import Pieces, is_jax, joined_words, known, namespace, nan_unless
@@ -20,6 +21,8 @@ from jaxlsq._solve.solution import Solution, Status
 
 # The solver's factor makes the controls orthonormal to within 1%, and each step squares what is left.
 NEWTON_STEPS = 3
+# Fewer values than this are projected by NumPy.
+WORTH_COMPILING = 1 << 18
 
 
 class Basis(NamedTuple):
@@ -43,20 +46,21 @@ class Projection(NamedTuple):
     shift: Array  # (*batch, 1, q)
     coef: Array  # (*batch, m, q)
     residue: Residue
+    variation: Array  # (*batch, 1, q): the weighted squares of each column, about its mean if A has an intercept
 
 
-def _is_shared(arrays: object, rank: int) -> bool:
+def is_shared(arrays: object, rank: int) -> bool:
     return all(math.prod(leaf.shape[:rank]) == 1 for leaf in jax.tree.leaves(arrays))
 
 
 def common_part(problem: Problem) -> Problem | None:
     """The one fit of the controls, if the members differ in X and share the controls and their rows."""
     rank = len(problem.batch)
-    if not problem.extras.controls or problem.codes is not None or _is_shared(problem.X, rank) or not problem.sizes[1]:
+    if not problem.extras.controls or problem.codes is not None or is_shared(problem.X, rank) or not problem.sizes[1]:
         return None
-    own_y = not _is_shared(problem.y, rank)
+    own_y = not is_shared(problem.y, rank)
     own_gaps = problem.model.drop and any(map(may_be_missing, (*problem.X, *problem.y) if own_y else problem.X))
-    if own_gaps or not _is_shared((problem.weights, problem.extras), rank):
+    if own_gaps or not is_shared((problem.weights, problem.extras), rank):
         return None
     Z = problem.extras.controls
     y = (np.zeros((*Z[0].shape[:-1], 1), np.float32),) if own_y else problem.y
@@ -108,34 +112,52 @@ def _constant[Tree](arrays: Tree) -> Tree:
 
 def project(reduced: Reduced, basis: Basis) -> tuple[Reduced, Projection, Projection]:
     """The problem that is left, and the projections of X and of y."""
-    X, y = (_project(_words(pieces, reduced.problem), basis) for pieces in (reduced.problem.X, reduced.problem.y))
+    X, y = (projection_of(pieces, reduced.problem, basis) for pieces in (reduced.problem.X, reduced.problem.y))
     xp, batch = namespace(X, y), reduced.problem.batch
 
     def joined(*parts: Array) -> Array:
         return xp.concatenate([xp.broadcast_to(part, (*batch, *part.shape[-2:])) for part in parts], -1)
 
-    return reduced.with_residuals(X.residuals, y.residuals, jax.tree.map(joined, X.residue, y.residue)), X, y
+    return reduced.with_residuals((X.residuals,), (y.residuals,), jax.tree.map(joined, X.residue, y.residue)), X, y
+
+
+def projection_of(pieces: Pieces, problem: Problem, basis: Basis) -> Projection:
+    if is_jax(pieces, basis) or pieces[0].size < WORTH_COMPILING:
+        return _project(_words(pieces, problem), basis)
+    narrow = len(pieces) == 1 and type(pieces[0]) is np.ndarray and pieces[0].dtype in (np.int8, np.uint8, np.int16)
+    return call(_projected_block, None, pieces if narrow else _words(pieces, problem), basis._replace(effects=[]))
+
+
+def _projected_block(_: None, words: Words, basis: Basis) -> Projection:
+    return _project(tuple(word.astype(FLOAT64) for word in words), basis)
 
 
 @numpy_or_jit
 def _project(words: Words, basis: Basis) -> Projection:
-    xp, w = namespace(words, basis), basis.weights
+    xp, w, intercept = namespace(words, basis), basis.weights, len(basis.T) - len(basis.centre)
     # A row of the column itself, so that a constant becomes exactly zero.
-    shift = known(xp.take(words[0], xp.argmax(w)[None], -2)) * (len(basis.T) - len(basis.centre))
-    V = minus(words, _constant(shift)).mT
-    clean = xp.where(w > 0, known(V), 0).reshape(-1, len(w))
-    loadings = matmul(clean, basis.Q * w[:, None])
-    residuals = V - matmul(loadings, basis.Q.T).reshape(V.shape)
-    coef = matmul(loadings, basis.T.T).reshape(*V.shape[:-1], -1)
+    shift = _constant(known(xp.take(words[0], xp.argmax(w)[None], -2)) * intercept)
+    # A row for each column, in one matrix: XLA vectorises poorly over an axis of size 1.
+    shape, offset = (*shift.shape[:-2], shift.shape[-1]), shift.reshape(-1, 1)
+    V = minus(tuple(word.mT.reshape(-1, len(w)) for word in words), offset)
+    loadings = matmul(xp.where(w > 0, known(V), 0), basis.Q * w[:, None])
+    residuals, coef = V - matmul(loadings, basis.Q.T), matmul(loadings, basis.T.T)
+    # Q's own columns are orthonormal, so the squares are those of the loadings and of the residuals.
+    mean = matmul(w[None], basis.Q) * (intercept / xp.maximum(w.sum(), np.finfo(w.dtype).tiny) ** 0.5)
+    beyond_mean = loadings - matmul(matmul(loadings, mean.T), mean)
+    squares = total(xp.where(w > 0, known(residuals), 0) ** 2 * w)
+    variation = squares + total(beyond_mean**2)
 
-    left, loadings, size, offset, w = _constant((residuals, loadings, xp.abs(coef), xp.abs(shift[..., 0, :]), w))
-    after = norm(xp.where(w > 0, known(left), 0) * xp.sqrt(w))
-    before = after + norm(loadings).reshape(after.shape)
-    rounding = ROUNDING * float(np.finfo(V.dtype).eps) * (before + total(size * basis.lengths))
+    squares, loadings, size, offset, w = _constant((squares, loadings, xp.abs(coef), xp.abs(offset[:, 0]), w))
+    kind, after, spanned = np.finfo(V.dtype), xp.sqrt(squares), norm(loadings)
+    before = after + spanned
+    rounding = ROUNDING * float(kind.eps) * (before + total(size * basis.lengths))
     doubt = 2 * rounding + total(size * basis.uncertainty)
-    settled = xp.broadcast_to(basis.status < Status.ILL_CONDITIONED.value, after.shape)
-    residue = Residue(
-        before + offset * xp.sqrt(w.sum()), xp.where(after > 2 * rounding, after, 0), rounding, doubt, settled
-    )
+    # Squares that have overflowed or underflowed prove nothing.
+    in_range = xp.isfinite(before) & ((before == 0) | (before > float(kind.tiny / kind.eps**2) ** 0.5))
+    after = xp.where(in_range, xp.where(after > 2 * rounding, after, 0), np.inf)
+    settled = in_range & (basis.status < Status.ILL_CONDITIONED.value)
+    residue = Residue(before + offset * xp.sqrt(w.sum()), after, rounding, doubt, settled)
+    residue, variation = jax.tree.map(lambda leaf: leaf.reshape(shift.shape), (residue, variation))
     residuals = nan_unless(basis.status != Status.INVALID_INPUT.value, residuals)
-    return Projection(residuals.mT, _constant(shift), coef.mT, jax.tree.map(lambda leaf: leaf[..., None, :], residue))
+    return Projection(residuals.reshape(*shape, -1).mT, shift, coef.reshape(*shape, -1).mT, residue, variation)

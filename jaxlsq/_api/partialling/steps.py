@@ -9,12 +9,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxlsq._api.partialling import absorbed
+from jaxlsq._api.partialling import absorbed, scan
 from jaxlsq._api.partialling.reduced import Reduced
 from jaxlsq._api.partialling.shared_controls import Basis, Projection, project
 from jaxlsq._engine.absorbing import Levels
 from jaxlsq._engine.by_cell import add_up, find_cells, spread
-from jaxlsq._engine.solving import solve
 from jaxlsq._engine.whole_fits import Room
 from jaxlsq._inference.covariance import Cluster, Covariance, Sandwich
 from jaxlsq._inference.either import matmul, numpy_or_jit, total
@@ -81,20 +80,29 @@ def _count_rows(
 
 
 def solve_share(
-    problem: Problem, cov: Covariance, labels: tuple[Array, ...], basis: Basis | None, room: Room
+    problem: Problem,
+    cov: Covariance,
+    labels: tuple[Array, ...],
+    basis: Basis | None,
+    room: Room,
+    scanning: bool = False,
 ) -> Outcome:
+    """If `scanning`, the fits that are not OK have to be done again without."""
     plain, levels, counts, nobs = settle(problem, labels if isinstance(cov, Cluster) else ())
     leading = problem.extras.controls if basis is None else ()
     reduced, c = Reduced(_with_leading(plain, leading)), width(leading)
     others, context = [] if basis is None else [basis.rank], Context(counts)
     if levels.cells:
         reduced, absorption, connections = reduced.without(levels, room)
-    within = reduced.problem
-    if basis is not None:
-        reduced, *projections = project(reduced, basis)
-    solution = reduced.solve()
+    first = int(reduced.problem.model.intercept and basis is None)
+    if basis is None:
+        solution = reduced.solve()
+    elif scanning:
+        solution, of_X, of_y = scan.first_pass(plain, basis)
+    else:
+        reduced, of_X, of_y = project(reduced, basis)
+        solution = reduced.solve()
 
-    first = int(reduced.problem.model.intercept)
     if levels.cells:  # which span any intercept
         context = context._replace(
             cluster_rank=solution.rank + sum(others) - first + connections.unnested_rank[..., None]
@@ -109,19 +117,20 @@ def solve_share(
     if not (levels.cells or problem.extras.controls):
         return Outcome(solution, robust, None)
 
-    centred = plain.model.intercept or bool(levels.cells)
-    sst = _variation(plain, centred) if others else None
-    within_sst = _variation(within, False) if levels.cells and basis is not None else None
+    p, centred = c + plain.sizes[1], plain.model.intercept or bool(levels.cells)
+    within_sst = None if basis is None else of_y.variation
+    sst = absorption.variation[..., p:] if levels.cells else within_sst
     solution, robust, nuisance = _slopes(solution, robust, sst, within_sst, first=first, c=c, centred=centred)
     if basis is not None:
-        solution, nuisance = _with_projection(solution, nuisance, basis, *projections)
+        solution, nuisance = _with_projection(
+            solution, nuisance, basis, of_X._replace(residuals=None), of_y._replace(residuals=None)
+        )
     if not levels.cells:
         return Outcome(solution, robust, nuisance._replace(within_r2=solution.r2))
 
     def columns(start: int, stop: int | None) -> list[Array]:
         return [values[..., start:stop] for values in absorption.effects]
 
-    p = c + plain.sizes[1]
     parts = [(columns(c, p), solution.params)] + [(columns(0, c), nuisance.coef)] * bool(c)
     parts += [] if basis is None else [(basis.effects, nuisance.coef)]
     solved = solution.status <= Status.ILL_CONDITIONED.value
@@ -135,16 +144,6 @@ def _with_leading(problem: Problem, controls: tuple[Array, ...]) -> Problem:
     X, free = (*controls, *problem.X), 0 if problem.ridge is None else width(controls)
     model = problem.model._replace(precision=precision_of_columns(X), unpenalised=free)
     return problem._replace(X=broadcast_pieces(X), model=model)
-
-
-def _variation(problem: Problem, centred: bool) -> Array:
-    """The weighted squares of y about its mean, or about zero; NaN if it does not vary."""
-    rank, given = len(problem.batch), jax.tree.leaves((problem.y, problem.weights))
-    nothing = np.zeros((*[1] * rank, problem.sizes[0], 0 if centred else 1), problem.model.result)
-    model = problem.model._replace(intercept=centred, precision=precision_of_columns((nothing,)), unpenalised=0)
-    batch = np.broadcast_shapes(*(array.shape[:rank] for array in given))
-    mean = solve(problem._replace(X=(nothing,), ridge=None, batch=batch, model=model))
-    return nan_unless(namespace(mean).isfinite(mean.r2), mean.sse)
 
 
 @numpy_or_jit

@@ -5,7 +5,8 @@ import math
 import jax
 import numpy as np
 
-from jaxlsq._api.partialling import absorbed, shared_controls
+from jaxlsq._api.partialling import absorbed, scan, shared_controls
+from jaxlsq._api.partialling.shared_controls import Basis
 from jaxlsq._api.partialling.steps import Outcome, settle, solve_share
 from jaxlsq._engine.blocks import bucket, host_plan
 from jaxlsq._engine.placement import is_on_host, viewed
@@ -16,6 +17,7 @@ from jaxlsq._inference.nuisance import Effects, LevelTable
 from jaxlsq._input.arrays import is_jax, width
 from jaxlsq._input.problem import Problem
 from jaxlsq._input.types import Array
+from jaxlsq._solve.solution import Status
 
 
 def solve_with_extras(problem: Problem, cov: Covariance, labels: tuple[Array, ...]) -> Outcome:
@@ -42,6 +44,19 @@ def _in_shares(problem: Problem, cov: Covariance, labels: tuple[Array, ...]) -> 
         basis = shared_controls.find_basis(*settle(common, ())[:2])
     if is_jax(problem.arrays, problem.extras, labels):
         return solve_share(problem, cov, labels, basis, Room())
+    if basis is None or cov != "classical" or not scan.suits(problem):
+        return _share_by_share(problem, cov, labels, basis)
+    outcome = jax.tree.map(np.array, solve_share(problem, cov, (), basis, Room(), scanning=True))
+    again = np.nonzero((outcome.solution.status != Status.OK).any((-2, -1)))
+    if count := len(again[0]):
+        own = (*[None] * (len(again) - 1), ...)
+        rest = problem._replace(X=(problem.X[0][again][own],), batch=(*[1] * (len(again) - 1), count))
+        for whole, part in zip(*map(jax.tree.leaves, (outcome, _share_by_share(rest, cov, (), basis)))):
+            whole[again] = part.reshape(count, *whole.shape[len(again) :])
+    return outcome
+
+
+def _share_by_share(problem: Problem, cov: Covariance, labels: tuple[Array, ...], basis: Basis | None) -> Outcome:
     tables: dict[tuple[slice, ...], tuple[Effects, ...]] = {}
 
     def of_share(share: Share) -> Outcome:
@@ -52,7 +67,7 @@ def _in_shares(problem: Problem, cov: Covariance, labels: tuple[Array, ...]) -> 
         return outcome.with_effects(effects._replace(table=LevelTable(None, None, ())) for effects in outcome.effects)
 
     columns = sum(problem.sizes[1:]) + (width(problem.extras.controls) if basis is None else 0)
-    outcome = each_share(of_share, problem, labels, (), bucket(host_plan().block // (2 * columns)))
+    outcome = each_share(of_share, problem, labels, (), bucket(host_plan().block // columns))
     if not tables:
         return outcome
     return outcome.with_effects(
