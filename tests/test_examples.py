@@ -72,3 +72,19 @@ def test_rolling_betas():
 def test_parquet_on_dask():
     example = run("parquet_on_dask", "distributed", "pyarrow")
     np.testing.assert_allclose(example.main()["estimate"], example.TRUE_ELASTICITY, atol=0.07)
+
+
+@pytest.mark.slow
+def test_two_way_panel():
+    example = run("two_way_panel", "pandas", "formulaic")
+    assert example.result.fit.ok and example.result.fit.tvalues[0] > 2  # rain delays flights
+    assert str(example.result.effects("day").nlargest(1, "effect").day.iloc[0].date()) == "2013-03-08"  # a snowstorm
+    assert (example.result.fit.stderr > 2 * example.classical.fit.stderr).all()
+
+
+@pytest.mark.slow
+def test_association_scan():
+    example = run("association_scan")
+    assert example.hits.tolist() == example.CAUSAL
+    assert (example.naive.pvalues[:, 1] < 1e-6).sum() > 100
+    assert (example.scan.pvalues < 0.05).mean() == pytest.approx(0.05, abs=0.005)

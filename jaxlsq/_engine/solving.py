@@ -10,7 +10,7 @@ from jaxlsq._layouts.layout import State
 from jaxlsq._layouts.tiled import Whole
 from jaxlsq._solve import passes
 from jaxlsq._solve.dual import solve_dual
-from jaxlsq._solve.first_pass import Design
+from jaxlsq._solve.first_pass import Settings
 from jaxlsq._solve.solution import Solution
 
 
@@ -31,12 +31,12 @@ DUAL = Job(_dual_solution, rule=Rule(dual.tangents, solve_dual), reads="fits")
 def solve(problem: Problem, precision: Array | None = None) -> Solution:
     """The solution, with fields (*batch, groups, k or 1, ...). A stack has one group.
 
-    `precision` (*batch, groups, 1, p) is as in `Design`.
+    `precision` (*batch, groups, 1, p) is as in `Settings`.
     """
     (n, p, _), ridge = problem.sizes, problem.ridge
     if ridge is not None and not is_float(ridge.dtype):
         ridge = ridge.astype(problem.model.result if problem.jax_result else FLOAT64)
     if ridge is None or problem.codes is not None or not p > n > 0 or problem.model.unpenalised:
-        return run(PRIMAL, problem, State(Design(ridge, precision)))
+        return run(PRIMAL, problem, State(Settings(ridge, precision)))
     results = run(DUAL, problem, State(ridge))
     return results if isinstance(results, Solution) else results[0]

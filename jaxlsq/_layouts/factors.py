@@ -29,7 +29,7 @@ class Factors:
         return jnp.full((len(self.cells[factor].owner), *shape), like)
 
     def spread(self, part: Part, factor: int, values: Array) -> Array:
-        return values.at[part(self.cells[factor].ids)].get(mode="clip")
+        return values.at[part(self.cells[factor].ids)].get(mode="clip", wrap_negative_indices=False)
 
     def sum(self, terms: Callable[[Part], Sequence[Array]], factors: Sequence[int], sums: Sequence[Array]) -> list[Any]:
         """Add each term (rows, columns), weighted, to the levels of its factor."""

@@ -76,7 +76,7 @@ def find_effects(factors: Factors, words: Words, work: np.dtype, eps: float, aim
     )
 
 
-class _Round(NamedTuple):
+class _Standing(NamedTuple):
     effects: list[Array]
     gradient: Array  # (levels, c) of all factors but the first, end to end
     size: Array  # (fits, c): the weighted squares of the residuals
@@ -142,13 +142,15 @@ class _Solver:
     def noise(self, moved: Array, size: Array) -> Array:
         return (ROUNDING * self.eps) ** 2 * (moved + size)
 
-    def start(self) -> _Round:
+    def start(self) -> _Standing:
         zeros = jnp.zeros((self.factors.fits, self.columns), self.work)
         effects = [self.zeros(factor) for factor in range(len(self.weight))]
         gradient = self.joined(effects, effects[0][:0])
-        return _Round(effects, gradient, zeros, zeros, zeros, zeros != 0, zeros == 0, jnp.int32(0), effects[0], zeros)
+        return _Standing(
+            effects, gradient, zeros, zeros, zeros, zeros != 0, zeros == 0, jnp.int32(0), effects[0], zeros
+        )
 
-    def measure(self, state: _Round) -> _Round:
+    def measure(self, state: _Standing) -> _Standing:
         """Remove the first factor's means from the true residuals, and judge what is left."""
         factors, effects = self.factors, state.effects
 
@@ -179,9 +181,9 @@ class _Solver:
         active = state.active & ~settled & jnp.isfinite(size) & (state.number < MAX_ROUNDS) & (state.steps < MAX_STEPS)
         is_first = state.number == 0 if self.others else True
         first = jnp.where(is_first, effects[0], state.first_effects), jnp.where(is_first, size, state.first_size)
-        return _Round(effects, gradient, size, moved, state.steps, settled, active, state.number + 1, *first)
+        return _Standing(effects, gradient, size, moved, state.steps, settled, active, state.number + 1, *first)
 
-    def about_mean(self, state: _Round) -> tuple[Array, Array]:
+    def about_mean(self, state: _Standing) -> tuple[Array, Array]:
         """Each column's mean, and its squares about it: those within the first factor's levels and between them."""
         weight, owner = self.weight[0], self.factors.cells[0].owner
 
@@ -196,7 +198,7 @@ class _Solver:
         rounding = ROUNDING * self.eps * self.per_fit(0, weight * (state.first_effects**2 + offsets**2))
         return rough + rest, jnp.where(squares > rounding, squares, 0)
 
-    def improve(self, state: _Round) -> _Round:
+    def improve(self, state: _Standing) -> _Standing:
         if not self.others:
             return self.measure(state)
         length = self.length(state.gradient)

@@ -29,14 +29,14 @@ from jaxlsq._solve.solution import Estimate, Solution, conclude, explained_share
 ALIASED_WITHIN = 4
 
 
-class Design(NamedTuple):
+class Settings(NamedTuple):
     """What the solver is told of each fit's design."""
 
     ridge: Array | None  # (fits,)
     precision: Array | None = None  # (fits, p): each column's relative uncertainty, in place of the model's
 
 
-def first_pass(layout: Solvable, design: Design, model: Model) -> Solution:
+def first_pass(layout: Solvable, design: Settings, model: Model) -> Solution:
     """Solve every fit. Those that may miss the promise are marked ILL_CONDITIONED, for repair."""
     sums = layout.products(None, model)._replace(precision=design.precision)
     return layout.per_fit(solve_sums, model, sums, design.ridge)

@@ -1,6 +1,6 @@
 """The kernels that solve a call: for targets that share their rows, and for those that miss their own.
 
-The state of the design is a `Design`.
+The state of the design is a `Settings`.
 
 Targets that miss different rows of one design still share its products. A matmul with their masks gives every Gram
 matrix, about one centre for all. That centre may suit a target badly, and a bad row spoils the whole matmul, so any
@@ -18,12 +18,12 @@ from jaxlsq._kernels.lanes import einsum
 from jaxlsq._kernels.sums import Sums
 from jaxlsq._kernels.tiles import centred, centred_targets, column_sums
 from jaxlsq._layouts.layout import Solvable, State
-from jaxlsq._solve.first_pass import Design, first_pass, solve_sums
+from jaxlsq._solve.first_pass import Settings, first_pass, solve_sums
 from jaxlsq._solve.repair import repair
 from jaxlsq._solve.solution import Solution, Status
 
 
-def _told(state: State) -> Design:
+def _told(state: State) -> Settings:
     return jax.tree.map(lambda leaf: leaf[:, 0], state.design)
 
 

@@ -30,7 +30,7 @@ from jaxlsq._kernels.lanes import (
 from jaxlsq._kernels.tiles import centred, column_sums, only, row_weights, usable
 from jaxlsq._layouts.layout import Solvable
 from jaxlsq._solve.cholesky import Factor, factorise
-from jaxlsq._solve.first_pass import Design, penalise
+from jaxlsq._solve.first_pass import Settings, penalise
 from jaxlsq._solve.promise import (
     Scales,
     error_ratio,
@@ -80,7 +80,7 @@ class Progress(NamedTuple):
     rounds_left: Array
 
 
-def repair(layout: Solvable, first: Solution, design: Design, model: Model) -> Solution:
+def repair(layout: Solvable, first: Solution, design: Settings, model: Model) -> Solution:
     """Improve on `first`, keeping its centre, which other targets may share."""
     centre = Centre(first.centre[:, 0].astype(model.work), first.y_centre.astype(model.work))
     scale = layout.per_fit(_scale, model, layout.sum(_magnitudes, centre, model))
@@ -116,8 +116,8 @@ def _column_scale(scale: Array, model: Model) -> Array:
     return jnp.where(index(scale, 0) == 0, 1, scale)[model.first : -1]
 
 
-def _start(moments: Any, centre: Centre, scale: Array, first: Solution, design: Design, model: Model) -> Progress:
-    def start(moments: Any, centre: Centre, scale: Array, first: Solution, design: Design) -> Progress:
+def _start(moments: Any, centre: Centre, scale: Array, first: Solution, design: Settings, model: Model) -> Progress:
+    def start(moments: Any, centre: Centre, scale: Array, first: Solution, design: Settings) -> Progress:
         (sums, squares), (ridge, precision) = moments, design
         scaled = centre.X * scale[1:-1], centre.y * scale[-1]
         scales = measure(sums, squares[:-1], squares[-1:], *scaled, model, precision)

@@ -1,12 +1,13 @@
 """Panels that are weakly connected, disconnected, offset, degenerate or spoilt."""
 
+import jax
 import numpy as np
 import pytest
 
 from jaxlsq import Status, fit, fit_groups
 from jaxlsq._solve import effects
 from tests.extras.explicit import assert_same, explicit, panel
-from tests.oracle import exact_fit
+from tests.oracle import D_X, D_Y, exact_fit
 
 
 def chain(rng, firms):
@@ -145,3 +146,21 @@ def test_counts_may_stand_for_billions_of_rows():
     found = fit([0, 1, 2], [1, 3, 2], counts=[4 * 10**9] * 3)
     assert found.nobs == 12 * 10**9
     np.testing.assert_allclose(found.stderr[1], (1.5 / 2 / (12e9 - 2)) ** 0.5, 1e-12)
+
+
+def test_the_small_data_set_with_counts():
+    found = [fit(D_X, D_Y, counts=[1, 2, 1, 3, 1], cov=kind) for kind in ("classical", "HC1", "HC3")]
+    expected = [[1.601942, 0.893204], [0.673924, 0.272307], [0.541145, 0.259139], [0.750951, 0.366240]]
+    np.testing.assert_allclose([found[0].params, *(one.stderr for one in found)], expected, atol=5e-7)
+
+
+@pytest.mark.slow
+def test_traced_codes_of_a_large_panel_need_no_sort_or_room_per_row(rng, float64):
+    """Sparse codes take the other branch of each choice."""
+    data = panel(rng, 1 << 18, levels=(500, 7))
+    traced = jax.jit(lambda factors: fit(data.X, data.y, absorb=factors))
+    for first in (data.absorb[0], rng.integers(0, 50_000, 1 << 18) * 999):
+        factors = first, data.absorb[1]
+        found, expected = traced(factors), fit(data.X, data.y, absorb=factors)
+        assert_same(found, expected)
+        np.testing.assert_allclose(found.effects(first[:9]), expected.effects(first[:9]), 1e-9)

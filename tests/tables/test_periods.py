@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 import statsmodels.api as sm
 
 from jaxlsq import HAC, regress
@@ -21,3 +22,13 @@ def test_driscoll_kraay_whatever_the_order_of_a_periods_rows(rng):
     )
     for rows in (table, table.sort_values("y")):
         np.testing.assert_allclose(regress(rows, y="y", x="a", cov=HAC(2), order_by="year").fit.stderr, expected.bse)
+
+
+@pytest.mark.parametrize("lags", [0, 3, 100])
+def test_a_long_panel_is_read_by_stretches_of_whole_periods(rng, engine, lags):
+    table = pd.DataFrame({"t": rng.integers(0, 60, 900), "x": rng.normal(size=900), "y": rng.normal(size=900)})
+    table.loc[(table.t == 20) | (rng.random(900) < 0.1), "y"] = np.nan
+    whole = regress(table, y="y", x="x", cov=HAC(lags), order_by="t").fit
+    engine.use(block=2048)
+    by_stretches = regress(table, y="y", x="x", cov=HAC(lags), order_by="t").fit
+    np.testing.assert_allclose([by_stretches.stderr, by_stretches.pvalues], [whole.stderr, whole.pvalues], 1e-10)
