@@ -14,7 +14,7 @@ from jaxlsq._engine.blocks import bucket, call, host_plan, slices
 from jaxlsq._engine.by_cell import add_up, spread
 from jaxlsq._engine.derivatives.trees import is_zero
 from jaxlsq._engine.sealed import lenient, sealed
-from jaxlsq._engine.staging import aligned_zeros
+from jaxlsq._engine.staging import ALIGNMENT, aligned, aligned_zeros
 from jaxlsq._engine.whole_fits import Room
 from jaxlsq._input.arrays import Pieces, is_jax, known, namespace, width
 from jaxlsq._input.types import FLOAT32, Array, Model, Words
@@ -160,7 +160,7 @@ def _on_host(
     fits = 1 if max(fits, room.groups) == 1 else bucket(max(fits, room.groups, 64))
 
     def padded(values: np.ndarray, size: int, dtype: Any = np.int32) -> np.ndarray:
-        whole = aligned_zeros(size, np.dtype(dtype))
+        whole = aligned(np.empty(size + ALIGNMENT, dtype))
         whole[: len(values)], whole[len(values) :] = values, -1
         return whole
 
@@ -217,7 +217,10 @@ def _in_place(words: Words, cells: list[Cells], found: Removal, rows: int) -> np
 def _staged(pieces: Pieces, batch: tuple[int, ...], capacity: int, word: np.dtype) -> Words:
     """The columns side by side, (capacity, c)."""
     n, columns, counts = pieces[0].shape[-2], width(pieces), [word_count(piece, word) for piece in pieces]
-    words = tuple(aligned_zeros(capacity * columns, word).reshape(capacity, columns) for _ in range(max(counts)))
+    first = aligned(np.empty(capacity * columns + ALIGNMENT, word))
+    first[math.prod(batch) * n * columns :] = 0
+    flat = (first, *(aligned_zeros(len(first), word) for _ in range(1, max(counts))))
+    words = tuple(values.reshape(capacity, columns) for values in flat)
 
     def copy(part: slice) -> None:
         first = 0

@@ -113,9 +113,9 @@ class HostRows:
             length = capacity * size + (0 if form.by_column else SLACK)
             if first_row is not None and matrix.lines is not None and size == matrix.pieces[0].shape[-1]:
                 start, line = matrix.lead + (first_row - early) * size, ALIGNMENT // matrix.word.itemsize
-                aligned = min(start, len(matrix.lines) - length) // line * line
-                if aligned >= 0 and start - aligned <= SLACK and total >= capacity:
-                    return [matrix.lines[aligned:][:length]], start - aligned, form
+                begin = min(start, len(matrix.lines) - length) // line * line
+                if begin >= 0 and start - begin <= SLACK and total >= capacity:
+                    return [matrix.lines[begin:][:length]], start - begin, form
             buffers = [self._buffer((name, i), length, matrix.word) for i in range(max(matrix.counts))]
             views = [
                 as_matrix(buffer, capacity, form)[early:][: math.prod(lead)].reshape(*lead, size) for buffer in buffers
@@ -161,8 +161,12 @@ class HostRows:
 
 
 def aligned_zeros(length: int, dtype: np.dtype) -> np.ndarray:
-    raw = np.zeros(length + ALIGNMENT, dtype)
-    return raw[-raw.__array_interface__["data"][0] % ALIGNMENT // dtype.itemsize :][:length]
+    return aligned(np.zeros(length + ALIGNMENT, dtype))
+
+
+def aligned(raw: np.ndarray) -> np.ndarray:
+    """A view that XLA reads in place, which is `ALIGNMENT` elements shorter."""
+    return raw[-raw.__array_interface__["data"][0] % ALIGNMENT // raw.itemsize :][: len(raw) - ALIGNMENT]
 
 
 def _dense_span(rows: slice | np.ndarray) -> slice:
