@@ -1,6 +1,7 @@
 """The entry point for rolling, expanding and exponentially weighted windows."""
 
 import dataclasses
+import datetime
 import math
 import numbers
 from typing import Any
@@ -13,15 +14,17 @@ from jaxlsq._api.transfers import constants_may_move
 from jaxlsq._engine.blocks import bucket, host_plan
 from jaxlsq._engine.placement import is_on_host, viewed
 from jaxlsq._engine.run import as_targets, shares_design
-from jaxlsq._engine.series import Panel, each_window
+from jaxlsq._engine.series import Options, Panel, each_window
 from jaxlsq._engine.solving import solve
+from jaxlsq._engine.uneven_series import count_in_spans, each_span
 from jaxlsq._inference.covariance import Sandwich
-from jaxlsq._inference.decay import with_decay
+from jaxlsq._inference.decay import decayed_count, with_decay
 from jaxlsq._input.annotations import ArrayLike, DTypeLike, Missing
 from jaxlsq._input.arrays import is_jax, is_traced, known, namespace, result_type
 from jaxlsq._input.problem import Problem, as_ridge, prepare
 from jaxlsq._input.types import FLOAT32, Array, Model
 from jaxlsq._layouts.panel import find_runs, inverse
+from jaxlsq._layouts.spans import Spans
 from jaxlsq._solve.solution import Solution
 from jaxlsq._solve.windows import LONGEST_CHUNK, Window, window_overlap, window_solution
 
@@ -62,16 +65,35 @@ def fit_rolling(
         X, y, groups, num_groups=1 if is_traced(groups) else None, weights=weights, intercept=intercept,
         missing=missing, multi_target=multi_target, compute_dtype=compute_dtype,
     )  # fmt: skip
-    n, p, k = problem.sizes
-    span = _window(window, min_obs, halflife, n, p + intercept)
+    n, p, _ = problem.sizes
+    return _fit(problem, _window(window, min_obs, halflife, n, p + intercept), ridge)
+
+
+def fit_spans(X: Any, y: Any, spans: Spans, *, min_obs: Any, groups: Any, ridge: Any, **options: Any) -> Fit:
+    """`fit_rolling` for the NumPy rows of a table, sorted by group, whose windows differ in their number of rows."""
+    problem = prepare(X, y, groups, **options)
+    n, p, _ = problem.sizes
+    window = _window(None, min_obs, None, n, p + problem.model.intercept)
+    return _fit(problem, window._replace(rate=spans.rate), jax.device_get(ridge), spans)
+
+
+def check_rows(window: Any, min_obs: Any, halflife: Any) -> None:
+    """Raise for the options of windows that count rows."""
+    _window(window, min_obs, halflife, 0, 1)
+
+
+def _fit(problem: Problem, window: Window, ridge: Any, spans: Spans | None = None) -> Fit:
+    n, _, k = problem.sizes
     # From here on each row is treated as a group, whose fit is that of its window.
     model = problem.model._replace(num_groups=n)
     penalty = as_ridge(ridge, problem.batch, n, k if problem.multi_target else None)
     if is_jax(penalty) and not problem.jax_result:
         model = model._replace(result=result_type([np.zeros(0, model.result)], jax_result=True))
     problem = problem._replace(model=model, ridge=penalty, jax_result=problem.jax_result or is_jax(penalty))
-    fit = make_fit(problem, *_solve(problem, span))
-    return dataclasses.replace(fit, _kind=dataclasses.replace(fit._kind, grouped=groups is not None, rolling=True))
+    fit = make_fit(problem, *_solve(problem, window, spans))
+    return dataclasses.replace(
+        fit, _kind=dataclasses.replace(fit._kind, grouped=problem.codes is not None, rolling=True)
+    )
 
 
 def _window(window: Any, min_obs: Any, halflife: Any, n: int, parameters: int) -> Window:
@@ -81,7 +103,9 @@ def _window(window: Any, min_obs: Any, halflife: Any, n: int, parameters: int) -
     min_obs = min_obs or window or parameters
     if halflife is not None:
         if isinstance(halflife, bool | np.timedelta64) or not isinstance(halflife, numbers.Real):
-            raise TypeError(f"halflife must be a number of rows, static under jit, or None, not {halflife!r}")
+            raise TypeError(
+                f"halflife must be a number of rows, static under jit, or None, not {halflife!r}" + _in_time(halflife)
+            )
         if not float(halflife) > 0:
             raise ValueError(f"halflife must be positive, not {halflife}")
     if window is None or window >= n:
@@ -91,17 +115,24 @@ def _window(window: Any, min_obs: Any, halflife: Any, n: int, parameters: int) -
     return Window(window, min(min_obs, n + 1), None if halflife is None else min(1 / float(halflife), 2000.0))
 
 
+def _in_time(value: Any) -> str:
+    is_time = isinstance(value, str | datetime.timedelta | np.timedelta64)
+    return "; for a window or a half-life in time, use regress with order_by" * is_time
+
+
 def _count(value: Any, name: str) -> int | None:
     if value is None:
         return None
     if isinstance(value, bool | np.timedelta64) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be a whole number of rows, static under jit, or None, not {value!r}")
+        raise TypeError(
+            f"{name} must be a whole number of rows, static under jit, or None, not {value!r}" + _in_time(value)
+        )
     if value < 1:
         raise ValueError(f"{name} must be at least 1, not {value}; use None for the default")
     return int(value)
 
 
-def _solve(problem: Problem, window: Window) -> tuple[Solution, Sandwich | None]:
+def _solve(problem: Problem, window: Window, spans: Spans | None) -> tuple[Solution, Sandwich | None]:
     """The solution and, under decay, its covariance, with fields (*batch, n, k or 1, ...)."""
     n, _, k = problem.sizes
     fits = math.prod(problem.batch) * n * k
@@ -111,16 +142,16 @@ def _solve(problem: Problem, window: Window) -> tuple[Solution, Sandwich | None]
         raise ValueError(f"this call has {fits:,} windows, above the limit of {MAX_WINDOWS:,}; split the batch")
     if is_on_host(problem.arrays) and is_jax(problem.arrays):
         with viewed(problem.arrays) as arrays:
-            return _solve(problem.with_arrays(arrays), window)
+            return _solve(problem.with_arrays(arrays), window, spans)
     order, position = find_runs(problem.codes, n)
     problem, axis = problem._replace(codes=None), len(problem.batch)
     if shares_design(problem):
-        return _solve_series(problem, order, position, window)
-    return as_targets(_solve_series(problem.unshared(), order, position, window), axis)
+        return _solve_series(problem, order, position, window, spans)
+    return as_targets(_solve_series(problem.unshared(), order, position, window, spans), axis)
 
 
 def _solve_series(
-    problem: Problem, order: Array | None, position: Array, window: Window
+    problem: Problem, order: Array | None, position: Array, window: Window, spans: Spans | None
 ) -> tuple[Solution, Sandwich | None]:
     on_host, axis = not is_jax(problem.arrays, position), len(problem.batch)
     model = problem.model._replace(num_groups=None)
@@ -136,22 +167,40 @@ def _solve_series(
     if order is not None:
         rows, ridge = _take((rows, ridge), order, axis)
     series = Panel(rows, position.reshape(*[1] * axis, -1), ridge)
-    solution = each_window((window_solution, model, window), series)
-    results = (solution, None) if window.rate is None else _decayed(solution, series, model, window)
+    solution = _each((window_solution, model, window), series, spans)
+    results = (solution, None) if window.rate is None else _decayed(solution, series, model, window, spans)
+    if spans is not None and (spans.last[1:] == spans.last[:-1]).any():
+        return _take(results, spans.last, axis)
     return results if order is None else _take(results, inverse(order), axis)
 
 
-def _decayed(solution: Solution, series: Panel, model: Model, window: Window) -> tuple[Solution, Sandwich | None]:
+def _each(options: Options, series: Panel, spans: Spans | None) -> Any:
+    return (
+        each_window(options, series)
+        if spans is None
+        else each_span(options, series, spans._replace(rate=options[2].rate))
+    )
+
+
+def _decayed(
+    solution: Solution, series: Panel, model: Model, window: Window, spans: Spans | None
+) -> tuple[Solution, Sandwich | None]:
     xp, (X, y, weights, _) = namespace(series), series.rows
     rows = series.rows._replace(y=tuple(word[..., :1] for word in y))
     basis = known(solution.centre[..., 0, :]), xp.triu(known(solution.factor[..., 0, :, :]))
     faster = window._replace(rate=2 * window.rate)
-    overlap = each_window((window_overlap, model, faster), Panel(rows, series.position, basis))[..., None, :, :]
+    overlap = _each((window_overlap, model, faster), Panel(rows, series.position, basis), spans)[..., None, :, :]
     used = (series.position >= 0) & (True if weights is None else weights != 0)
     if model.drop:
         used = used & ~xp.isnan(X[0]).any(-1) & ~xp.isnan(y[0][..., 0])
+
+    def count(rate: float) -> Array:
+        if spans is None:
+            return decayed_count(used.astype(model.result), series.position, rows=window.rows, rate=rate)[..., None]
+        return count_in_spans(used.astype(model.result), spans._replace(rate=rate))[..., None]
+
     solution, sandwich = with_decay(
-        solution, overlap, used.astype(model.result), series.position, window, model.intercept
+        solution, overlap, count(window.rate), count(faster.rate), intercept=model.intercept
     )
     return solution, sandwich if series.extra is None else None
 

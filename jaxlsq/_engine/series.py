@@ -74,7 +74,7 @@ class Sweep(NamedTuple):
 type Runner = Callable[[Sweep, int], Any]
 
 
-def _on_host(sweep: Sweep, chunks: int) -> Any:
+def on_host(sweep: Sweep, chunks: int) -> Any:
     """Blocks have a few fixed shapes, so other sizes and windows mostly compile nothing."""
     lanes = min(bucket(max(chunks, FEWEST_FITS)), sweep.most_lanes)
 
@@ -95,7 +95,7 @@ def _on_device(sweep: Sweep, chunks: int) -> Any:
     )
 
 
-def _cut(arrays: Any, first: Any, *shape: int) -> Any:
+def cut_rows(arrays: Any, first: Any, *shape: int) -> Any:
     """The rows from `first` on, folded into `shape`. Beyond either end a row repeats, which no real window holds."""
     size, total = math.prod(shape), len(jax.tree.leaves(arrays)[0])
     inside = (first >= 0) & (first + size <= total)
@@ -113,7 +113,9 @@ def _cut(arrays: Any, first: Any, *shape: int) -> Any:
 
 
 def _totals(model: Model, rows: Rows, position: Array, window: Window) -> tuple[Sums, Array]:
-    return lanes_first(windows.chunk_totals(rows, position, window, model)), position[:, -1]
+    age = np.arange(position.shape[1], dtype=np.int32)[::-1]
+    decay = None if window.rate is None else window.decay(age, np.dtype(model.work))
+    return lanes_first(windows.chunk_totals(rows, position, decay, model)), position[:, -1]
 
 
 def _middles(lead: int, totals: Sums, last_position: Array, steps: Array, length: int, window: Window) -> Sums:
@@ -128,45 +130,52 @@ def _windows(options: tuple[Any, Model], own: Panel, earlier: Rows, middle: Sums
     return windows.each_window(finish, own.rows, earlier, own.position, start, own.extra, window, model)
 
 
-def _over_series(run: Runner, finish: Any, model: Model, window: Window, series: Panel, most_lanes: int) -> Any:
+def _over_series(run: Runner, finish: Any, model: Model, window: Window, series: Panel, most: int) -> Any:
     """What `finish` makes of the window that ends at each row, as a pytree (*batch, n, ...)."""
     shape, series, length = series.shape, series.end_to_end(), windows.chunk_length(window.rows)
     total, whole_chunks = len(series.position), window.rows // length - 1
-    chunks, most_totals = math.ceil(total / length), TOTALS_PER_BLOCK * most_lanes
+    chunks, most_totals = math.ceil(total / length), TOTALS_PER_BLOCK * most
 
     def for_totals(first: Any, lanes: int) -> tuple[Any, ...]:
-        return model, *_cut((series.rows, series.position), first * length, lanes, length), window
+        return model, *cut_rows((series.rows, series.position), first * length, lanes, length), window
 
     def for_middles(first: Any, lanes: int) -> tuple[Any, ...]:
         lead = 0 if lanes >= chunks else max(bucket(whole_chunks), FEWEST_FITS)
-        return lead, *_cut(totals, first - lead, lead + lanes), windows.doubling_steps(window.rows), length, window
+        return lead, *cut_rows(totals, first - lead, lead + lanes), windows.doubling_steps(window.rows), length, window
 
     def for_windows(first: Any, lanes: int) -> tuple[Any, ...]:
-        own = _cut(series, first * length, lanes, length)
-        earlier = _cut(series.rows, first * length - window.rows, lanes + 1, length)
-        return (finish, model), own, earlier, _cut(middles, first, lanes) if whole_chunks else None, window
+        own = cut_rows(series, first * length, lanes, length)
+        earlier = cut_rows(series.rows, first * length - window.rows, lanes + 1, length)
+        return (finish, model), own, earlier, cut_rows(middles, first, lanes) if whole_chunks else None, window
 
     if whole_chunks:
         totals = run(Sweep(_totals, for_totals, most_totals), chunks)
         # A block reads the chunks before it too, so it is several times as long as those.
         middles = run(Sweep(_middles, for_middles, max(most_totals, 4 * bucket(whole_chunks))), chunks)
-    results = run(Sweep(_windows, for_windows, most_lanes, length), chunks)
+    results = run(Sweep(_windows, for_windows, most, length), chunks)
     return jax.tree.map(lambda leaf: leaf[:total].reshape(*shape, *leaf.shape[1:]), results)
+
+
+def most_lanes(plan: Plan, packing: Packing) -> int:
+    # 15/16 keeps the stride off a power of two, at which all rows of a block would map to the same cache lines.
+    return max(1, bucket(plan.block // (2 * LONGEST_CHUNK * packing.size)) * 15 // 16)
+
+
+def host_series_plan() -> Plan:
+    plan = default_plan()  # every row has sums and a result, so a block is no larger than a step
+    return plan._replace(block=min(plan.block, plan.host_block))
 
 
 def _finish_all(run: Runner, plan: Plan, options: Options, series: Panel) -> Any:
     finish, model, window = options
-    # 15/16 keeps the stride off a power of two, at which all rows of a block would map to the same cache lines.
-    most_lanes = max(1, bucket(plan.block // (2 * LONGEST_CHUNK * series.packing.size)) * 15 // 16)
-    return _over_series(run, finish, plan.settle(model), window, series, most_lanes)
+    return _over_series(run, finish, plan.settle(model), window, series, most_lanes(plan, series.packing))
 
 
 def each_window(options: Options, series: Panel) -> Any:
     """The finished windows (*batch, n, ...), in NumPy for NumPy data."""
     if is_jax(series):
         return _sealed_windows(options, series)
-    plan = default_plan()  # every row has sums and a result, so a block is no larger than a step
-    return _finish_all(_on_host, plan._replace(block=min(plan.block, plan.host_block)), options, series)
+    return _finish_all(on_host, host_series_plan(), options, series)
 
 
 def _finish_on_device(plan: Plan, options: Options, series: Panel) -> Any:

@@ -102,6 +102,7 @@ class Sandwich(NamedTuple):
 
     meat: Array  # (..., m, m): the covariance in the whitened basis; NaN if there is none
     df: Array  # (...): the degrees of freedom of tests
+    clusters: Array | None = None  # (..., 2): how many each way has, if there are two
 
 
 def name_of(cov: Any) -> str:

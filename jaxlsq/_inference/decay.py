@@ -14,7 +14,6 @@ from jaxlsq._inference.either import numpy_or_jit
 from jaxlsq._input.arrays import known, namespace, nan_unless
 from jaxlsq._input.types import Array
 from jaxlsq._solve.solution import Solution, Status
-from jaxlsq._solve.windows import Window
 
 # A difference of sums counts as zero below this many epsilons of them.
 CANCELLED = 1000
@@ -38,18 +37,11 @@ def decayed_count(used: Array, position: Array, *, rows: int, rate: float) -> Ar
     return total
 
 
-def with_decay(
-    solution: Solution, overlap: Array, used: Array, position: Array, window: Window, intercept: bool
-) -> tuple[Solution, Sandwich]:
-    """The degrees of freedom and the covariance of windows (..., n, k or 1, ...)."""
-    counts = (decayed_count(used, position, rows=window.rows, rate=power * window.rate) for power in (1, 2))
-    return _with_decay(solution, overlap, *(count[..., None] for count in counts), intercept=intercept)
-
-
 @numpy_or_jit
-def _with_decay(
+def with_decay(
     solution: Solution, overlap: Array, count: Array, squares: Array, *, intercept: bool
 ) -> tuple[Solution, Sandwich]:
+    """The degrees of freedom and the covariance of windows (..., n, k or 1, ...), given Σd and Σd²."""
     xp, overlap = namespace(solution, overlap, count), known(overlap)
     solved = (solution.status <= Status.ILL_CONDITIONED.value).any(-1, keepdims=True)
 

@@ -45,7 +45,7 @@ def pvalues(fit: Fitted) -> Array:
 @numpy_or_jit
 def conf_int(fit: Fitted, tail: Array) -> Array:
     errors = uncertainty(fit)
-    return interval(fit.params, _reach(_stderr(fit, errors), errors.df, tail))
+    return interval(fit.params, reach_of(_stderr(fit, errors), errors.df, tail))
 
 
 @numpy_or_jit
@@ -53,11 +53,11 @@ def report(fit: Fitted, tail: Array) -> tuple[Array, ...]:
     """`stderr`, `tvalues`, `pvalues` and the lower and upper limits, for the price of one."""
     errors = uncertainty(fit)
     error = _stderr(fit, errors)
-    t, reach = t_statistic(fit.params, error), _reach(error, errors.df, tail)
+    t, reach = t_statistic(fit.params, error), reach_of(error, errors.df, tail)
     return error, t, two_sided(t, errors.df[..., None]), fit.params - reach, fit.params + reach
 
 
-def _reach(error: Array, df: Array, tail: Array) -> Array:
+def reach_of(error: Array, df: Array, tail: Array) -> Array:
     return nan_unless(~namespace(error).isnan(error), t_critical(tail, df)[..., None] * known(error))
 
 

@@ -1,18 +1,22 @@
 """Linear hypotheses: contrasts one at a time, and the joint Wald test."""
 
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxlsq._engine.devices import with_auto_axes
 from jaxlsq._inference.distributions import f_tail
 from jaxlsq._inference.either import matmul, norm, numpy_or_jit
 from jaxlsq._inference.elimination import inverse_form, orthonormalise
-from jaxlsq._inference.estimates import t_statistic, two_sided
+from jaxlsq._inference.estimates import reach_of, t_statistic, two_sided
 from jaxlsq._inference.fitted import Fitted
 from jaxlsq._inference.span import in_span
 from jaxlsq._inference.uncertainty import Uncertainty, resolution, uncertainty
+from jaxlsq._input import text
 from jaxlsq._input.annotations import ResultArray
 from jaxlsq._input.arrays import as_array, is_jax, is_traced, joined_words, known, namespace, nan_unless, result_type
 from jaxlsq._input.types import Array, Words
@@ -28,6 +32,9 @@ class Contrast(NamedTuple):
     tvalue: ResultArray
     pvalue: ResultArray
 
+    def __repr__(self) -> str:
+        return _as_table(self)
+
 
 class FTest(NamedTuple):
     """A joint Wald test. Each field has the batch shape."""
@@ -37,13 +44,45 @@ class FTest(NamedTuple):
     df_num: ResultArray
     df_denom: ResultArray
 
+    def __repr__(self) -> str:
+        return _as_table(self)
+
+
+def _as_table(test: Contrast | FTest) -> str:
+    name = type(test).__name__
+    readable = (np.ndarray, np.generic, jax.Array)
+    if is_traced(test) or not all(
+        isinstance(field, readable) and getattr(field, "is_fully_addressable", True) for field in test
+    ):
+        return f"{name}({', '.join(f'{field}={value!r}' for field, value in test._asdict().items())})"
+    fields = dict(zip(test._fields, np.broadcast_arrays(*jax.device_get(tuple(test)))))
+    shape = np.shape(test[0])
+    places = list(itertools.islice(np.ndindex(shape), text.MAX_LINES))
+    columns = [["", *(", ".join(map(str, place)) for place in places)]] * bool(shape)
+    for field, values in fields.items():
+        columns.append(
+            [field, *((text.count if "df" in field else text.number)(float(values[at])) or "nan" for at in places)]
+        )
+    left = math.prod(shape) - len(places)
+    return "\n".join(
+        [f"{name}, of shape {shape}" if shape else name, *text.table_lines(columns), *[f"… {left:,} more"] * (left > 0)]
+    )
+
 
 def contrast(fit: Fitted, c: Any) -> Contrast:
     c = _coefficients(fit, c, "c")
     return _each_fit(_contrast, fit, c.reshape(-1, c.shape[-1]), single=c.ndim == 1)
 
 
-def f_test(fit: Fitted, R: Any, value: Any) -> FTest:
+def contrast_report(fit: Fitted, C: np.ndarray, value: np.ndarray, tail: Array) -> tuple[Array, ...]:
+    """For a NumPy fit: the fields of `Contrast` for C·params − value, and then its lower and upper limits."""
+    found = _contrast(fit, _as_words(fit, C), _as_words(fit, value), single=False)
+    reach = reach_of(found.stderr, uncertainty(fit).df, tail)
+    return *found, found.estimate - reach, found.estimate + reach
+
+
+def f_test(fit: Fitted, R: Any, value: Any, optional: np.ndarray | None = None) -> FTest:
+    """An `optional` row of R is that of one parameter, and is left out where that is aliased."""
     m, slopes = fit.params.shape[-1], R is None
     R = np.eye(m, dtype=np.float32)[int(fit._kind.intercept) :] if slopes else _coefficients(fit, R, "R").reshape(-1, m)
     value = _finite(value, "value")
@@ -51,10 +90,12 @@ def f_test(fit: Fitted, R: Any, value: Any) -> FTest:
         raise ValueError(f"value has shape {value.shape}; give a scalar, or one number per row of R: ({len(R)},)")
     if not slopes and (len(R) > m or not (is_traced(R) or _independent(np.asarray(R, float)))):
         raise ValueError(f"the {len(R)} rows of R are not linearly independent; leave out those that the others imply")
-    return _each_fit(_f_test, fit, R, value.reshape(-1), slopes=slopes)
+    optional = np.full(len(R), slopes) if optional is None else optional
+    places = tuple(np.where(optional, R.argmax(-1), -1).tolist()) if optional.any() else ()
+    return _each_fit(_f_test, fit, R, value.reshape(-1), optional=places)
 
 
-def _each_fit(function: Callable[..., Any], fit: Fitted, *hypothesis: Array, **options: bool) -> Any:
+def _each_fit(function: Callable[..., Any], fit: Fitted, *hypothesis: Array, **options: Any) -> Any:
     """Apply one hypothesis to all fits, on whichever devices they are."""
 
     def test(fit: Fitted) -> Any:
@@ -118,9 +159,9 @@ def _combine(fit: Fitted, errors: Uncertainty, C: Words, value: Words = ()) -> t
 
 
 @numpy_or_jit
-def _contrast(fit: Fitted, C: Words, *, single: bool) -> Contrast:
+def _contrast(fit: Fitted, C: Words, value: Words = (), *, single: bool) -> Contrast:
     errors = uncertainty(fit)
-    estimate, u, centred = _combine(fit, errors, C)
+    estimate, u, centred = _combine(fit, errors, C, value)
     estimable = in_span(errors, centred, u, resolution(fit)) & (fit.status <= Status.ILL_CONDITIONED.value)[..., None]
     estimate = nan_unless(estimable, estimate)
     error = nan_unless(estimable & errors.defined[..., None], errors.standard_error(u))
@@ -130,14 +171,15 @@ def _contrast(fit: Fitted, C: Words, *, single: bool) -> Contrast:
 
 
 @numpy_or_jit
-def _f_test(fit: Fitted, R: Words, value: Words, *, slopes: bool) -> FTest:
+def _f_test(fit: Fitted, R: Words, value: Words, *, optional: tuple[int, ...]) -> FTest:
+    """`optional` is empty, or has for each row the parameter that it may be left out with, or −1."""
     xp, errors, eps = namespace(fit, R, value), uncertainty(fit), resolution(fit)
     excess, u, centred = _combine(fit, errors, R, value)
-    if slopes:  # of the model without its aliased columns
-        active, testable = ~errors.aliased[..., int(fit._kind.intercept) :], errors.defined
-    else:
-        active = in_span(errors, centred, u, eps) & (norm(u) > 0)
-        testable = errors.defined & active.all(-1)
+    places = np.array(optional or [-1] * len(R[0]), int)
+    active = ~errors.aliased[..., places]
+    if (places < 0).any():
+        active = xp.where(places < 0, in_span(errors, centred, u, eps) & (norm(u) > 0), active)
+    testable = errors.defined & (active | (places >= 0)).all(-1)
 
     # Make the restrictions orthonormal. One that is left out becomes zero, and has no excess.
     length, sigma = xp.where(active, norm(u), 1), xp.where(errors.sigma > 0, errors.sigma, 1)[..., None]

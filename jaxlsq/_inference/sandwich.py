@@ -97,7 +97,8 @@ def _by_cluster(meats: list[Meat], nobs: Array, rank: Array) -> Sandwich:
         for meat, count, sign in zip(meats, counts, (1, 1, -1))
     )
     df = xp.maximum(xp.minimum(counts[0], counts[len(counts) // 2]) - 1, 0)
-    return _where_defined(matrix, df, meats[-1].flaws)
+    both = xp.stack(counts[:2], -1) if len(counts) > 1 else None
+    return _where_defined(matrix, df, meats[-1].flaws)._replace(clusters=both)
 
 
 def _where_defined(matrix: Array, df: Array, flaws: Array) -> Sandwich:

@@ -81,7 +81,7 @@ def basis(fit: Fitted) -> Uncertainty:
     defined = solved & (df > 0) & xp.isfinite(solution.sse)
     sigma, meat, noise = root(known(solution.sse) / xp.where(df > 0, df, 1)), None, None
     if fit._sandwich is not None:
-        meat, df = fit._sandwich
+        meat, df, _ = fit._sandwich
         defined, meat = defined & xp.isfinite(meat).all((-2, -1)), known(meat)
         noise = _residual_noise(fit, T, sigma)
     full_rank = xp is np and not (factored[..., None] & (T.diagonal(0, -2, -1) == 0)).any()

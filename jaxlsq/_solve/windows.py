@@ -66,7 +66,7 @@ class Sides(NamedTuple):
 
     def total(self, place: Callable[[Array], Array]) -> Sums:
         """The window's part, about the centre that `place` makes of its mean or a point near that."""
-        suffix = _carried(self.suffix, self.joined, 1 if self.decay is None else self.decay)
+        suffix = carried(self.suffix, self.joined, 1 if self.decay is None else self.decay)
         return add_about(suffix, self.prefix, place(heavier_centre(suffix, self.prefix)))
 
 
@@ -76,7 +76,7 @@ def chunk_length(window: int) -> int:
     return min(range(longest, longest // 2, -1), key=lambda length: window % length)
 
 
-def _in_lanes(rows: Rows, present: Array, decay: Array, model: Model) -> Row:
+def in_lanes(rows: Rows, present: Array, decay: Array, model: Model) -> Row:
     """From rows (lanes, C, ...) to (C, ..., lanes), or from one row (lanes, ...)."""
     keep, work = usable(rows._replace(present=present), model), np.dtype(model.work)
     assert keep is not None
@@ -92,7 +92,7 @@ def _in_lanes(rows: Rows, present: Array, decay: Array, model: Model) -> Row:
     return Row(tuple(values), weight, keep.astype(jnp.int32))
 
 
-def _add_row(part: Sums, row: Row) -> Sums:
+def add_row(part: Sums, row: Row) -> Sums:
     """`merge` with the part of a single row."""
     alone = Sums(row.count, row.weight, row.values[0], row.weight * sum(row.values[1:]), None, None)
     part = shift(part, lax.stop_gradient(joint_mean(part, alone)))
@@ -108,7 +108,7 @@ def _add_row(part: Sums, row: Row) -> Sums:
     )
 
 
-def _carried(part: Sums, keep: Array, decay: Array) -> Sums:
+def carried(part: Sums, keep: Array, decay: Array) -> Sums:
     """`part` with its weights times `decay`, or no rows at all where it belongs to another series."""
     sums = {name: getattr(part, name) * decay for name in ("weight", "first", "second", "squares")}
     return jax.tree.map(lambda leaf: jnp.where(keep, leaf, 0), part._replace(**sums))
@@ -121,12 +121,12 @@ def no_rows(like: Array, p: int, k: int, dtype: Any) -> Sums:
     return Sums(jnp.zeros_like(like, jnp.int32), *sums)
 
 
-def chunk_totals(rows: Rows, position: Array, window: Window, model: Model) -> Sums:
-    """For rows and their positions (lanes, C): those of each chunk's last series, weighted as of its last row."""
+def chunk_totals(rows: Rows, position: Array, decay: Array | None, model: Model) -> Sums:
+    """For rows, their positions and their decay (lanes, C): the sums of each chunk's last series."""
     work, age = np.dtype(model.work), np.arange(position.shape[1], dtype=np.int32)[::-1]
     keep = usable(rows._replace(present=age <= position[:, -1:]), model)
     assert keep is not None
-    weights = row_weights(rows, keep, work) * window.decay(age, work)
+    weights = row_weights(rows, keep, work) * (1 if decay is None else decay)
     tile = Rows(*(tuple(only(keep, word) for word in words) for words in (rows.X, rows.y)))
 
     # The mean is found as a step from the heaviest row, so a column that is constant has sums of exactly zero.
@@ -141,7 +141,7 @@ def chunk_totals(rows: Rows, position: Array, window: Window, model: Model) -> S
     weight, *first = fused_sums([weights, *(weights * z for z in about(origin))])
     centre = lax.stop_gradient(mean(origin, jnp.stack(first, 1), weight[:, None]))
     p = start[0].shape[1]
-    weighted = rows.weights is not None or window.rate is not None
+    weighted = rows.weights is not None or decay is not None
     tile = Rows(rows.X, rows.y, weights if weighted else None, keep)
     sums = cross_products(tile, Centre.split(centre, p), model._replace(drop=False))
     return lanes_last(sums._replace(count=keep.sum(1, dtype=jnp.int32), centre=centre))
@@ -163,7 +163,7 @@ def whole_chunks(totals: Sums, last_position: Array, steps: Array, chunk: Any, w
     def step(run: Sums, step: Array) -> tuple[Sums, None]:
         length, doubles = step
         earlier = jax.tree.map(lambda a, b: jnp.roll(jnp.where(doubles == 1, a, b), length // chunk, -1), run, totals)
-        earlier = _carried(earlier, length <= last_position, window.decay(length, run.weight.dtype))
+        earlier = carried(earlier, length <= last_position, window.decay(length, run.weight.dtype))
         return add_about(earlier, run, lax.stop_gradient(joint_mean(earlier, run))), None
 
     # On JAX 0.11, the derivative of a loop of no steps crashes the compiler under `shard_map`.
@@ -191,11 +191,11 @@ def each_window(
 
     def before(rows: Rows, distance: Array, start: Array) -> Row:
         """Rows that lie `distance` before each chunk's first, weighted as of the row before that first."""
-        return _in_lanes(rows, distance <= start, window.decay(jnp.maximum(distance - 1, 0), work), model)
+        return in_lanes(rows, distance <= start, window.decay(jnp.maximum(distance - 1, 0), work), model)
 
     def add_remainder(i: Array, part: Sums) -> Sums:
         row = jax.tree.map(lambda leaf: lax.dynamic_index_in_dim(leaf, i, 1, keepdims=False)[1:], earlier)
-        return _add_row(part, before(row, window.rows - length - i, position[:, 0]))
+        return add_row(part, before(row, window.rows - length - i, position[:, 0]))
 
     if isinstance(window.rows, jax.Array) or window.rows % length:  # no empty loop, as in `whole_chunks`
         middle = lax.fori_loop(0, window.rows % length, add_remainder, middle)
@@ -206,10 +206,10 @@ def each_window(
 
     def grow_backwards(suffix: Sums, i: Array) -> tuple[Sums, Sums]:
         row = jax.tree.map(lambda leaf: get(leaf, (i + 1) % length), head)
-        return (across_fits(_add_row, model, p, k, suffix, row, axis=-1),) * 2
+        return (across_fits(add_row, model, p, k, suffix, row, axis=-1),) * 2
 
     def advance(prefix: Sums, row: Row, position: Array) -> Sums:
-        return _add_row(_carried(prefix, position > 0, window.decay(jnp.int32(1), work)), row)
+        return add_row(carried(prefix, position > 0, window.decay(jnp.int32(1), work)), row)
 
     @jax.jit  # traced once, for its shapes and for the loop
     def at_slot(prefix: Sums, i: Array) -> tuple[Sums, Any]:
@@ -223,7 +223,7 @@ def each_window(
         return (prefix, jax.tree.map(lambda whole, part: put(whole, part, i, axis=1), state[1], found)), None
 
     suffixes = lax.scan(grow_backwards, middle, slot, reverse=True)[1]
-    own = _in_lanes(rows, position >= 0, 1, model)
+    own = in_lanes(rows, position >= 0, 1, model)
     by_slot = suffixes, own, position.T, jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), extra)
     empty = jax.tree.map(jnp.zeros_like, middle)
     room = jax.tree.map(

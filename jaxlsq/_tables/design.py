@@ -43,6 +43,9 @@ class Variables:
     # Sets of parameters that together code a factor's levels.
     factor_blocks: list[list[int]] = dataclasses.field(default_factory=list)
     partialled: bool = False  # effects or controls are removed, and any intercept with them
+    formula: str | None = None  # as the caller wrote it
+    # The terms that each name of a factor, a spline or an interaction stands for.
+    term_sets: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     @property
     def columns(self) -> list[Name]:
@@ -52,6 +55,9 @@ class Variables:
     @property
     def parameters(self) -> list[str]:
         return [INTERCEPT] * (self.intercept and not self.partialled) + [str(term) for term in self.terms]
+
+    def keep_responses(self, places: list[int], multi_target: bool) -> None:
+        self.responses, self.multi_target = [self.responses[place] for place in places], multi_target
 
     def numbers(self, frame: Frame, name: Name) -> np.ndarray:
         """A column's values. Dates count in days, so they must not stand in for years or other numbers."""

@@ -38,12 +38,21 @@ class FormulaVariables(Variables):
     """The variables of a formula. The first frame read fixes its terms, factor levels and transforms."""
 
     def __init__(
-        self, text: str, available: Sequence[Name], intercept: bool, whole_table: bool, reserved: Sequence[Name] = ()
+        self,
+        text: str,
+        available: Sequence[Name],
+        intercept: bool,
+        whole_table: bool,
+        reserved: Sequence[Name] = (),
+        responses: Sequence[Name] = (),
     ) -> None:
-        """`available` are the columns that a dot may stand for, and `reserved` the frame's others, such as keys."""
-        self._left, self._right = terms.parse(text, available, reserved, intercept)
+        """`available` are the columns that a dot may stand for, and `reserved` the frame's others, such as keys.
+
+        With `responses`, the text is a right side alone.
+        """
+        self._left, self._right = terms.parse(text, available, reserved, intercept, responses)
         responses = [term[0].label for term in self._left]
-        super().__init__(responses, [], terms.ONE in self._right, len(responses) > 1)
+        super().__init__(responses, [], terms.ONE in self._right, len(responses) > 1, formula=text)
         self._whole_table, self._learnt = whole_table, False
         self._state: dict[str, dict[str, Any]] = {}  # what each call of a transform has learnt
         self._levels: dict[str, tuple[list[Any], list[Any]]] = {}  # each factor's levels: to show, and to match
@@ -76,6 +85,13 @@ class FormulaVariables(Variables):
     @property
     def columns(self) -> list[Name]:
         return terms.columns_of([*self._left, *self._right])
+
+    def keep_responses(self, places: list[int], multi_target: bool) -> None:
+        super().keep_responses(places, multi_target)
+        self._left, self.formula = (
+            [self._left[place] for place in places],
+            self.formula and terms.right_side(self.formula),
+        )
 
     def learn(self, frame: Frame, weights: Numbers, excluded: Numbers, counts: Numbers) -> None:
         """Take the levels and the transforms from the rows that will be fitted, as if no others existed."""
@@ -214,6 +230,7 @@ class FormulaVariables(Variables):
         names = [name for part in parts for name in part.columns]
         terms.check_distinct(names)
         self.factor_terms, self.factor_blocks = _factor_structure(parts, set(self._levels), self.intercept)
+        self.term_sets = _term_sets(self._right, [list(part.columns) for part in parts])
         columns = {name: matrix[name].to_numpy() for name in names[self.intercept :]}
         for name in (name for part in parts if part.term.degree > 1 for name in part.columns):
             if (invalid := np.isnan(columns[name]) & ~void).any():  # 0·∞, which must not pass for a gap
@@ -250,6 +267,18 @@ def _repeated(counts: np.ndarray, absent: np.ndarray) -> np.ndarray:
             f"limit of {MAX_REPEATED:,}; add the transformed values as columns"
         )
     return np.arange(len(counts)).repeat(counts.astype(np.intp))
+
+
+def _term_sets(right: list[terms.Term], columns: list[list[str]]) -> dict[str, list[str]]:
+    """By each term's own text, and by that with `C(s, ...)` as plain `s`."""
+
+    def plain(factor: TermFactor) -> str:
+        tree = factor.tree
+        is_coded = isinstance(tree, ast.Call) and ast.unparse(tree.func) == "C" and bool(tree.args)
+        return (expressions.column_name(tree.args[0]) if is_coded else None) or factor.label
+
+    named = [(term, own) for term, own in zip(right, columns) if own and term != terms.ONE and own != [term_text(term)]]
+    return {":".join(map(plain, term)): own for term, own in named} | {term_text(term): own for term, own in named}
 
 
 def _factor_structure(

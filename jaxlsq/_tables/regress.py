@@ -1,5 +1,6 @@
 """The entry point for tables."""
 
+import datetime
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,13 +9,14 @@ import numpy as np
 from narwhals.stable.v2.typing import IntoFrame
 
 from jaxlsq._api.fit import fit, fit_groups
-from jaxlsq._api.rolling import fit_rolling
+from jaxlsq._api.rolling import check_rows, fit_rolling, fit_spans
 from jaxlsq._inference.covariance import HAC, ByPeriod, Cluster, Covariance, name_of
 from jaxlsq._input.annotations import ArrayLike, DTypeLike
 from jaxlsq._input.labels import check_aligned
 from jaxlsq._input.problem import check_flag, prepare
-from jaxlsq._tables import edits, partial, table_rows
+from jaxlsq._tables import edits, in_time, partial, table_rows
 from jaxlsq._tables.design import INTERCEPT, Variables, read_observations, read_weights
+from jaxlsq._tables.durations import as_duration
 from jaxlsq._tables.extra_columns import ExtraColumns, any_of, in_rows, incomplete_rows
 from jaxlsq._tables.frames import Frame, Name, as_frame, as_names, column, one_name
 from jaxlsq._tables.keys import code_keys
@@ -37,9 +39,9 @@ def regress(
     intercept: bool = True,
     cov: Covariance = "classical",
     order_by: str | None = None,
-    window: int | None = None,
+    window: int | str | datetime.timedelta | None = None,
     min_obs: int | None = None,
-    halflife: float | None = None,
+    halflife: float | str | datetime.timedelta | None = None,
     compute_dtype: DTypeLike | None = None,
 ) -> Regression:
     """Fit one regression per group of a long table. Rows with a null or a NaN are dropped.
@@ -47,7 +49,7 @@ def regress(
     Args:
         data: a pandas, Polars or PyArrow frame; or, for more rows than memory holds, an iterator of frames or a Dask
             frame.
-        formula: such as "inv ~ log(value) + C(sector)", in place of `y` and `x`.
+        formula: such as "inv ~ log(value) + C(sector)", in place of `y` and `x`; or "~ age + C(batch)" beside `y`.
         y: the response's column, or a list of them.
         x: the predictors' columns; `[]` fits the mean.
         by: the key's column, or a list of them. A missing key is a group of its own.
@@ -59,7 +61,8 @@ def regress(
         cov: as for `fit`. `Cluster` takes the names of columns.
         order_by: the column that orders each group's rows, for windows and `HAC`. By default they count as given.
             To `HAC`, rows that share a value are one period.
-        window, min_obs, halflife: any of these gives a fit for every row, as in `fit_rolling`.
+        window, min_obs, halflife: any of these gives a fit for every row, as in `fit_rolling`. `window` and
+            `halflife` may also be lengths of time in `order_by`, such as "90d", "6mo" or a `timedelta`.
 
     >>> import polars as pl
     >>> table = pl.DataFrame({"firm": list("aabb"), "x": [0, 1, 0, 1], "y": [1, 3, 2, 7]})
@@ -71,6 +74,8 @@ def regress(
     rolling = any(value is not None for value in windows.values())
     options = {"ridge": ridge, "intercept": intercept, "compute_dtype": compute_dtype}
     _check_options(cov, rolling, order_by, keys, intercept)
+    if rolling:
+        _check_windows(windows, order_by)
     extras = _extra_columns(formula, absorb, controls, counts)
     if extras and rolling:
         raise ValueError(f"a window keeps only sums, but {_why(extras)}; leave out one of the two")
@@ -116,6 +121,21 @@ def _check_options(cov: Covariance, rolling: bool, order_by: Name, keys: list[Na
         raise ValueError(f"{order_by!r} is in both by and order_by, so it cannot order a group's rows; drop one")
 
 
+def _in_rows(windows: dict[str, Any]) -> dict[str, Any]:
+    """Without the lengths of time."""
+    return {name: None if name != "min_obs" and as_duration(value, name) else value for name, value in windows.items()}
+
+
+def _in_time(windows: dict[str, Any]) -> bool:
+    return any(as_duration(windows[name], name) for name in ("window", "halflife"))
+
+
+def _check_windows(windows: dict[str, Any], order_by: Name) -> None:
+    check_rows(**_in_rows(windows))
+    if order_by is None and _in_time(windows):
+        raise ValueError("a window or a half-life in time needs order_by, the column of dates or times")
+
+
 def _extra_columns(formula: Any, absorb: Any, controls: Any, counts: Any) -> ExtraColumns | None:
     factors = absorbed_in(formula) if isinstance(formula, str) else []
     factors = list(dict.fromkeys([*factors, *((name,) for name in as_names(absorb, "absorb"))]))
@@ -150,9 +170,11 @@ def _advice(data: Any) -> str:
 def _variables(
     formula: Any, y: Any, x: Any, intercept: bool, names: list[Name], others: list[Name], whole_table: bool
 ) -> Variables:
-    if formula is not None and y is None and x is None and isinstance(formula, str):
+    if isinstance(formula, str) and x is None:
         available, reserved = ([name for name in names if (name in others) == taken] for taken in (False, True))
-        return FormulaVariables(formula, available, bool(intercept), whole_table, reserved=reserved)
+        found = FormulaVariables(formula, available, bool(intercept), whole_table, reserved, as_names(y, "y"))
+        found.multi_target |= y is not None and not np.isscalar(y)
+        return found
     responses, terms = as_names(y, "y"), as_names(x, "x")
     if formula is not None or not responses or x is None:
         raise TypeError('give either a formula, regress(data, "y ~ a + b"), or columns, y="y", x=["a", "b"]')
@@ -172,7 +194,7 @@ def _in_memory(
     windows: dict[str, Any] | None,
     options: dict[str, Any],
 ) -> Regression:
-    clusters, arrays, counts = _cluster_columns(cov), {}, None
+    given, clusters, arrays, counts = cov, _cluster_columns(cov), {}, None
     labels = clusters if order_by is None else [order_by]  # `_check_options` refuses both together
     absent = [table_rows.absent_rows(column(frame, name)) for name in labels]
     if extras is not None:
@@ -205,13 +227,19 @@ def _in_memory(
     # Plain columns are checksummed from the arrays at hand. A formula's arrays are computed, so they cannot serve.
     read = dict(zip(variables.columns, [*observed.y, *observed.X.columns])) if type(variables) is Variables else {}
     frame, checksums = edits.guard(frame, named, read)
-    first, second = [*clusters, None, None][:2]
+    first, second = (name if isinstance(name := getattr(given, way, None), str) else None for way in ("ids", "second"))
     rows = table_rows.TableRows(frame, weights, keys, codes, order_by, order, excluded, first, checksums, second)
 
     arguments = observed.without(excluded).arguments(order) | options
     arguments |= {"intercept": variables.intercept, "multi_target": variables.multi_target}
     arguments |= in_rows(arrays, order) | ({} if counts is None else {"counts": counts[order]})
-    if windows:
+    window = _in_rows(windows)["window"] if windows else None
+    if windows and ranks is not None and _in_time(windows):
+        spans = in_time.spans_of(column(frame, order_by), ranks, order, codes, windows["window"], windows["halflife"])
+        min_obs = window if windows["min_obs"] is None else windows["min_obs"]
+        fitted = fit_spans(**arguments, spans=spans, min_obs=min_obs, groups=codes[order] if by else None)
+        rows = rows if window else rows._replace(totals=spans.last - spans.first + 1)
+    elif windows:
         fitted = fit_rolling(**arguments, **windows, groups=codes[order] if by else None)
     elif by:
         fitted = fit_groups(**arguments, groups=codes[order], num_groups=rows.groups, cov=cov)
@@ -220,7 +248,6 @@ def _in_memory(
     if counts is not None:
         totals = np.bincount(codes, np.where(np.isfinite(counts) & (counts > 0), counts, 0), rows.groups)
         rows = rows._replace(totals=totals.clip(max=2.0**62).astype(np.int64))
-    window = windows["window"] if windows else None
     return Regression(fitted, variables, keys, frame.implementation, rows, window, extras)
 
 

@@ -2,22 +2,26 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, Literal
 
 import jax
+import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals.stable.v2.typing import IntoFrame
 lazy from matplotlib.figure import Figure
 
 from jaxlsq._api.result import Fit
 from jaxlsq._api.stored import Stored
+from jaxlsq._inference.adjustment import adjusted
 from jaxlsq._inference.estimates import report
+from jaxlsq._inference.hypotheses import contrast_report, f_test
 from jaxlsq._inference.pointwise import determined, influence_of
 from jaxlsq._inference.uncertainty import outside
 from jaxlsq._input.types import Array
 from jaxlsq._solve.solution import Status
-from jaxlsq._tables import absorbed, levels, summary
+from jaxlsq._tables import absorbed, levels, restrictions, subset, summary
 from jaxlsq._tables.design import Predictors, Variables, read_observations
 from jaxlsq._tables.extra_columns import ExtraColumns
 from jaxlsq._tables.frames import (
@@ -30,6 +34,7 @@ from jaxlsq._tables.frames import (
     column,
     labels,
     new_frame,
+    own_columns,
     require_frame,
     take,
 )
@@ -38,6 +43,8 @@ from jaxlsq._tables.table_rows import TableRows
 lazy from jaxlsq._tables import plots  # needs an extra
 
 STATISTICS = ("estimate", "std_error", "statistic", "p_value", "conf_low", "conf_high")
+type Adjustment = Literal["bh", "holm"] | None
+type Hypothesis = str | Sequence[str]
 
 
 class Regression(Stored):
@@ -69,9 +76,57 @@ class Regression(Stored):
         """The name of each of `fit.params`."""
         return self._variables.parameters
 
-    def tidy(self, level: float = 0.95) -> NativeFrame:
-        """A row per fit and term: the estimate, its error and test, and its confidence limits at `level`."""
-        return self._tidy(level).to_native()
+    # Python would otherwise iterate through `__getitem__`.
+    __iter__ = None
+
+    def __getitem__(self, key: Any) -> Regression:
+        """The fits of a group's key, of a list of keys, or else of a response or a list of them.
+
+        With several key columns, a key is a tuple.
+        """
+        return subset.select(self, key)
+
+    def tidy(self, level: float = 0.95, *, adjust: Adjustment = None) -> NativeFrame:
+        """A row per fit and term: the estimate, its error and test, and its confidence limits at `level`.
+
+        Args:
+            adjust: "bh" or "holm" adds `p_adjusted`, which for each term allows for its tests in all the fits.
+        """
+        return self._tidy(level, adjust=adjust).to_native()
+
+    def coefficients(self) -> NativeFrame:
+        """A row per fit, and a column with the estimate of each term."""
+        if not (self.terms or self._keys):
+            raise ValueError("this regression has no terms; effects() has its estimates")
+        params = np.array(self.fit.params).reshape(self.fit.status.size, len(self.terms))
+        return self._table(dict(zip(self.terms, params.T)), 1, len(params)).to_native()
+
+    def contrast(self, hypothesis: Hypothesis, *, level: float = 0.95, adjust: Adjustment = None) -> NativeFrame:
+        """A row per fit with the estimate of a sum of terms, such as "value - 2 * capital", and its t test against 0.
+
+        "a = b" stands for a − b. Several, in a list or between commas, add a column `contrast`.
+        """
+        C, value, texts, _ = restrictions.parse(hypothesis, self.terms, self._variables.term_sets)
+        found = contrast_report(self._grouped, C, value, outside(level))
+        label = {"contrast": texts} if len(texts) > 1 or not isinstance(hypothesis, str) else {}
+        return self._tests(dict(zip(STATISTICS, found)), label, adjust).to_native()
+
+    def f_test(self, hypothesis: Hypothesis | None = None, *, adjust: Adjustment = None) -> NativeFrame:
+        """A row per fit with the joint test of restrictions such as "value = 0, capital = 0.1"; by default all slopes.
+
+        A factor's name tests all of its terms that the fit has.
+        """
+        R, value, of_factor = None, 0, None
+        if hypothesis is not None:
+            R, value, _, of_factor = restrictions.parse(hypothesis, self.terms, self._variables.term_sets)  # type: ignore[assignment]
+        found = f_test(self._grouped, R, value, of_factor)
+        columns = {
+            "statistic": found.statistic,
+            "df_num": found.df_num,
+            "df_denom": found.df_denom,
+            "p_value": found.pvalue,
+        }
+        return self._tests({name: values[..., None] for name, values in columns.items()}, {}, adjust).to_native()
 
     def glance(self) -> NativeFrame:
         """A row per fit: counts, goodness of fit, status, and the number of rows dropped."""
@@ -81,7 +136,7 @@ class Regression(Stored):
         values["nobs"], values["rank"] = values["nobs"].astype(np.int64), values["rank"].astype(np.int64)
         values["status"] = labels([status.name for status in Status], np.ravel(self.fit.status), self._backend)
         values["dropped"] = np.repeat(self._row_counts(), len(self._variables.responses)) - values["nobs"]
-        return self._table(values, 1).to_native()
+        return self._table(values, 1, self.fit.status.size).to_native()
 
     def effects(self, factor: str | None = None) -> NativeFrame:
         """A row per fit and level of an absorbed factor, with its `effect`. With one factor, the name may be left out.
@@ -93,7 +148,7 @@ class Regression(Stored):
     def augment(self) -> NativeFrame:
         """The rows of the data in their order, with `fitted`, `residual`, `leverage` and `cooks_d`.
 
-        Windows have instead of the last two a `forecast`, from the window that ended one row earlier. A regression
+        Windows have instead of the last two a `forecast`, from the latest window that ended before the row. A regression
         with `absorb` or `controls` has only the first two.
         """
         return beside(self._kept_rows("augment").frame, self._by_response(self._diagnostics())).to_native()
@@ -101,8 +156,9 @@ class Regression(Stored):
     def predict(
         self, data: IntoFrame, *, interval: Literal["confidence", "prediction"] | None = None, level: float = 0.95
     ) -> NativeSeries | NativeFrame:
-        """The prediction of each row's group, or of its last window.
+        """The prediction of each row's group, or of its latest window that ended before the row's `order_by`.
 
+        Rows that come without that column get the last window.
         It is missing for an unseen key or level, and for a row outside the span of the rows fitted.
         Returns a series, or a frame if there are several responses or an `interval`, which adds `lower` and `upper`.
         """
@@ -113,8 +169,7 @@ class Regression(Stored):
         if self._keys:
             codes = self._index.find([column(frame, key.name) for key in self._keys])
         if self.fit._kind.rolling:
-            starts = self._kept_rows("a window").window_starts()
-            codes = np.append(np.where(np.diff(starts) > 0, starts[1:] - 1, -1), -1)[codes]
+            codes = self._windows_for(frame, codes)
         values = {"fitted": self._fitted(X, codes, self._extra_arrays(frame))}
         if interval is not None:
             limits = self._grouped.predict_interval(X.matrix(), codes, level=level, kind=interval)
@@ -170,10 +225,21 @@ class Regression(Stored):
             )
         return self._rows
 
+    def _windows_for(self, frame: Frame, codes: np.ndarray) -> np.ndarray:
+        """The window that predicts each row of these groups, or −1."""
+        rows, index = self._kept_rows("a window"), nw.maybe_get_index(frame)
+        # A time in pandas' index raises, since the last window would silently see the future.
+        if rows.order_by is not None and rows.order_by in (*frame.columns, *(() if index is None else index.names)):
+            return rows.latest_before(column(frame, rows.order_by), codes)
+        starts = rows.window_starts()
+        return np.append(np.where(np.diff(starts) > 0, starts[1:] - 1, -1), -1)[codes]
+
     def _row_counts(self) -> np.ndarray:
         """The rows within reach of each fit, usable or not."""
         if not isinstance(self._rows, TableRows):
             return self._rows
+        if self._rows.totals is not None:
+            return self._rows.totals
         if not self.fit._kind.rolling:
             return self._rows.counts()
         starts = self._rows.window_starts()
@@ -190,23 +256,33 @@ class Regression(Stored):
         tail, fit = outside(level), self._grouped
         fit = jax.tree.map(lambda leaf: leaf[fits], dataclasses.replace(fit, _nuisance=None))
         errors = report(fit, tail) if fit._ridge is None else [np.full_like(fit.params, np.nan) for _ in STATISTICS[1:]]
-        values = [self._grid(value) for value in (fit.params.copy(), *errors)]  # the caller may write to the table
-        return dict(zip(STATISTICS, values))
+        return dict(zip(STATISTICS, map(self._grid, (fit.params, *errors))))
 
-    def _tidy(self, level: float, fits: slice = slice(None)) -> Frame:
-        values, terms = {name: v.ravel() for name, v in self._estimates(level, fits).items()}, self.terms
-        term = labels(terms, np.arange(len(values["estimate"])) % max(len(terms), 1), self._backend)
-        return self._table({"term": term, **values}, max(len(terms), 1), fits)
+    def _tidy(self, level: float, fits: slice = slice(None), adjust: Adjustment = None) -> Frame:
+        return self._tests(self._estimates(level, fits), {"term": self.terms}, adjust, fits)
 
-    def _table(self, values: dict[str, Any], repeats: int, fits: slice = slice(None)) -> Frame:
-        """`values`, which have `repeats` rows for each fit and response, after the columns that say which."""
+    def _tests(
+        self, values: dict[str, Array], label: dict[str, list[str]], adjust: Adjustment, fits: slice = slice(None)
+    ) -> Frame:
+        """From values (fits, ..., tests), whose tests `label` may name."""
+        *shape, tests = values["p_value"].shape
+        count = math.prod(shape)
+        if adjust is not None:
+            values["p_adjusted"] = adjusted(values["p_value"].reshape(count, tests), adjust)
+        named = {name: labels(texts, np.tile(np.arange(tests), count), self._backend) for name, texts in label.items()}
+        return self._table(named | {name: np.array(own).ravel() for name, own in values.items()}, tests, count, fits)
+
+    def _table(self, values: dict[str, Any], repeats: int, count: int, fits: slice = slice(None)) -> Frame:
+        """`values`, which have `repeats` rows for each of `count` fits, after the columns that say which fit."""
         responses = self._variables.responses
-        count = len(next(iter(values.values()))) // (repeats * len(responses))
+        count //= len(responses)
+        keys = [take(key, np.arange(count).repeat(repeats * len(responses))) for key in self._labels(fits)]
         if self._variables.multi_target:
             response = np.tile(np.arange(len(responses)).repeat(repeats), count)
-            values = {"response": labels(responses, response, self._backend), **values}
-        owner = np.arange(count).repeat(repeats * len(responses))
-        return new_frame([take(key, owner) for key in self._labels(fits)], values, self._backend)
+            keys += own_columns(
+                {"response": labels(responses, response, self._backend)}, [key.name for key in keys], self._backend
+            )
+        return new_frame(keys, values, self._backend)
 
     def _by_response(self, values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         suffixes = [f"_{name}" for name in self._variables.responses] if self._variables.multi_target else [""]
@@ -241,8 +317,10 @@ class Regression(Stored):
         residuals = self._grouped.residuals(arguments["X"], arguments["y"], codes, **arrays)
         values = {"fitted": fitted, "residual": np.where(np.isnan(fitted), np.nan, self._grid(residuals))}
         if self.fit._kind.rolling:
-            is_first = codes <= rows.window_starts()[rows.codes]
-            return values | {"forecast": self._fitted(observed.X, np.where(is_first, -1, codes - 1), {})}
+            before = np.where(codes <= rows.window_starts()[rows.codes], -1, codes - 1)
+            if rows.totals is not None:  # a window in time holds every row of its last time
+                before = self._windows_for(rows.frame, rows.codes)
+            return values | {"forecast": self._fitted(observed.X, before, {})}
         if arrays:
             return values
         leverage, cooks_d, _ = influence_of(residuals, self._grouped, arguments["X"], codes, arguments["weights"])

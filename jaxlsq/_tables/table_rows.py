@@ -11,6 +11,7 @@ from jaxlsq._layouts.grouping import group_rows
 from jaxlsq._tables import edits
 from jaxlsq._tables.frames import Frame, Name, Series, column, new_series, take
 from jaxlsq._tables.keys import code_keys, distinct_keys
+lazy from jaxlsq._tables import in_time  # which imports this
 
 
 class TableRows(NamedTuple):
@@ -24,7 +25,7 @@ class TableRows(NamedTuple):
     clusters: Name | None = None
     checksums: dict[Name, int] | None = None  # of the fitted columns that may lie in the caller's memory
     second_clusters: Name | None = None
-    totals: np.ndarray | None = None  # (groups,): the rows that counts stand for
+    totals: np.ndarray | None = None  # the rows that each group's counts stand for, or those of each window in time
 
     def check_unchanged(self) -> None:
         """Raise unless the frame still holds the values that were fitted."""
@@ -35,7 +36,7 @@ class TableRows(NamedTuple):
         return len(self.keys[0]) if self.keys else 1
 
     def counts(self) -> np.ndarray:
-        return np.bincount(self.codes, minlength=self.groups) if self.totals is None else self.totals
+        return np.bincount(self.codes, minlength=self.groups)
 
     def ordered_rows(self) -> np.ndarray:
         return np.arange(len(self.codes))[self.order]
@@ -50,6 +51,10 @@ class TableRows(NamedTuple):
         while name in [key.name for key in keys]:
             name += "_"
         return [*keys, new_series(name, rows, self.frame.implementation)]
+
+    def latest_before(self, time: Series, codes: np.ndarray) -> np.ndarray:
+        """The last window of each group in `codes` that ended before each time, or −1."""
+        return in_time.latest_before(column(self.frame, self.order_by), self.order, self.codes, time, codes)
 
     def window_starts(self) -> np.ndarray:
         """(groups + 1,): where each group's rows start, in the order fitted."""

@@ -54,17 +54,27 @@ def factors_of(terms: Iterable[Term]) -> list[TermFactor]:
 
 
 def columns_of(terms: Iterable[Term]) -> list[str]:
-    return [name for factor in factors_of(terms) for name in expressions.columns_read(factor.tree)]
+    return [
+        name
+        for factor in factors_of(terms)
+        for name in ([factor.label] if factor.method == "lookup" else expressions.columns_read(factor.tree))
+    ]
 
 
 def parse(
-    text: str, available: Sequence[Name], reserved: Sequence[Name], intercept: bool
+    text: str, available: Sequence[Name], reserved: Sequence[Name], intercept: bool, responses: Sequence[Name] = ()
 ) -> tuple[list[Term], list[Term]]:
     """The terms left and right of the tilde. A dot stands for the `available` columns that are not responses."""
     sides, quoted = _sides(text)
-    left = list(_Algebra(quoted, available, reserved).terms(sides[0]).values())
-    responses = columns_of(left)
-    algebra = _Algebra(quoted, [name for name in available if name not in responses], [*reserved, *responses])
+    if (sides[0] is None) != bool(responses):
+        raise ValueError(
+            "name the responses once: left of the formula's ~, or in y= with a formula that starts with ~, as in "
+            'regress(data, "~ a + b", y=names)'
+        )
+    left: list[Term] = [(TermFactor(name, "lookup"),) for name in responses]
+    left = left or list(_Algebra(quoted, available, reserved).terms(sides[0]).values())
+    taken = dict.fromkeys(columns_of(left))
+    algebra = _Algebra(quoted, [name for name in available if name not in taken], [*reserved, *taken])
     right = sorted(algebra.sum(sides[1], _term_set([()] * intercept), depth=0).values(), key=len)
     if not left or not right or any(len(term) != 1 for term in left):
         raise _malformed(text)
@@ -84,16 +94,23 @@ def absorbed(text: str) -> list[Term]:
 
 
 def _sides(text: str) -> tuple[list[Any], dict[str, str]]:
-    """The trees left of the tilde, right of it, and after a bar if there is one."""
+    """The trees left of the tilde, or None, right of it, and after a bar if there is one."""
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"the formula has {len(text):,} characters, over the limit of {MAX_CHARACTERS:,}; use x=")
     tree, quoted = _syntax_tree(text)
-    if _symbol(tree) != "~" or len(tree.args) != 2:
+    if _symbol(tree) != "~":
         raise _malformed(text)
-    sides = [tree.args[0], *(tree.args[1].args if _symbol(tree.args[1]) == "|" else tree.args[1:])]
+    left, right = tree.args[0] if len(tree.args) == 2 else None, tree.args[-1]
+    sides = [left, *(right.args if _symbol(right) == "|" else [right])]
     if len(sides) > 3 or any(_symbol(side) in ("|", "~") for side in sides):
         raise _malformed(text)
     return sides, quoted
+
+
+def right_side(text: str) -> str:
+    """From the tilde on. Others may lie in names and in Python's expressions."""
+    hidden = expressions.replace_quoted(text, lambda name: "_" * (len(name) + 2))
+    return text[next(token.source_start for token in tokenize(hidden) if token.token.startswith("~")) :]
 
 
 def _malformed(text: str) -> ValueError:
@@ -145,7 +162,7 @@ def _check_count(terms: TermSet) -> None:
     if len(terms) > MAX_COLUMNS:
         raise ValueError(
             f"the formula has more than {MAX_COLUMNS:,} terms, the most columns that it may make; "
-            "(a + b + c)**2 keeps to interactions of two"
+            "(a + b + c)**2 keeps to interactions of two, and any number of responses go in y="
         )
 
 
