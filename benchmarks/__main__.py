@@ -4,7 +4,7 @@
     python -m benchmarks stack groups           two suites: the first word of a line's name is its suite
     python -m benchmarks "131072 float32 jit"   the lines whose name holds all of these words
 
-See also benchmarks.sweep, benchmarks.accuracy and benchmarks.chart.
+See also benchmarks.sweep, benchmarks.accuracy and benchmarks.page.
 """
 
 from benchmarks import command, targets

@@ -13,6 +13,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 from sklearn.linear_model import LinearRegression
 from statsmodels.api import OLS
 
@@ -36,6 +37,11 @@ def _on_design(solve):
     return lambda X, y, intercept: solve(design(np, X) if intercept else X, y)
 
 
+def _householder(A, y):
+    projected, R = scipy.linalg.qr_multiply(A, y)
+    return scipy.linalg.solve_triangular(R, projected)
+
+
 @jax.jit
 def _cholesky(A, y):
     return jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(A.T @ A), A.T @ y)
@@ -43,6 +49,7 @@ def _cholesky(A, y):
 
 SOLVERS = {
     "jaxlsq": lambda X, y, intercept: jaxlsq.fit(X, y, intercept=intercept).params,
+    "QR": _on_design(_householder),
     "NumPy `lstsq`": _on_design(lambda A, y: np.linalg.lstsq(A, y)[0]),
     "statsmodels": _on_design(lambda A, y: OLS(y, A).fit().params),
     "scikit-learn": _scikit_learn,

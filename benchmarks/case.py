@@ -33,6 +33,9 @@ class Case:
     def name(self, line):
         return f"{self.title}, {line.route}{line.note}"
 
+    def only(self, names):
+        return dataclasses.replace(self, lines=[line for line in self.lines if self.name(line) in names])
+
     def matching(self, filters):
         """This case with the lines whose name holds every word of some filter."""
 

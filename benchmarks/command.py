@@ -28,7 +28,7 @@ def run(cases, options, order=None):
     """Print the table. A wrong answer fails the command; a missed target is only marked, as machines differ."""
     if options.list:
         print("\n".join(case.name(line) for case in cases for line in case.lines))
-        return
+        return []
     if options.device == "cpu":
         jax.config.update("jax_platforms", "cpu")
     if not options.quick:
@@ -51,3 +51,4 @@ def run(cases, options, order=None):
         print(results.report(found, baseline))
     if wrong := [result.name for result in found if result.wrong]:
         sys.exit(f"jaxlsq's answer is wrong in: {'; '.join(wrong)}")
+    return found

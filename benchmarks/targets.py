@@ -130,6 +130,7 @@ def _rolling(size, gpu):
         lines.append(Line(route, 4 if route == "jit" else 5, plugins, ", window 252"))
         lines += [Line(f"{route}, window {window}", 1 / 1.5, (route,)) for window in others]
     lines.append(Line("Polars frame", 5, plugins, ", window 252"))
+    lines.append(Line("Polars frame, in time", 1 / 1.5, ("Polars frame, by date",)))
     workload = partial(windows.fits, *shape, "float64", window=252, other_windows=others)
     yield Race(f"rolling {label(*shape)} float64", lines, workload)
 

@@ -1,14 +1,14 @@
 """The benchmarks run to the end and notice a wrong answer. No timing is asserted."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
-import pytest
 
-from benchmarks import data, sweep
+from benchmarks import data, page, sweep
 from tests.oracle import exact_fit
 
 
@@ -19,8 +19,8 @@ def command(*arguments):
     return finished.stdout.decode()
 
 
-def test_table_in_gpu_mode_and_its_chart(tmp_path):
-    stored, image = tmp_path / "results.json", tmp_path / "speed.png"
+def test_table_in_gpu_mode_and_the_page(tmp_path):
+    stored = tmp_path / "results.json"
     lines = ["groups p=5 shuffled float64 numpy", "stack 32×3 float32 numpy"]
     table = command("benchmarks", "--quick", "--device", "gpu", "--json", stored, *lines)
     assert "of copy bandwidth" in table
@@ -29,9 +29,17 @@ def test_table_in_gpu_mode_and_its_chart(tmp_path):
     assert groups["ours"]["digits"] > 11
     assert min(peer["digits"] for peer in groups["peers"].values()) > 8
 
-    pytest.importorskip("matplotlib")
-    command("benchmarks.chart", stored, "--image", image)
-    assert image.read_bytes().startswith(b"\x89PNG")
+    # One real result stands in for each line of the page.
+    named = [stack | {"name": name} for name in page.SPEED | page.MEMORY]
+    stored.write_text(json.dumps({"machine": "a test's machine", "results": named}))
+    shutil.copytree(page.DOCS, docs := tmp_path / "docs", ignore=shutil.ignore_patterns("*.png"))
+    command("benchmarks.page", "--load", stored, "--docs", docs)
+    assert (docs / "images" / "speed.png").read_bytes().startswith(b"\x89PNG")
+    assert "Measured on: a test's machine." in (docs / "performance.md").read_text("utf-8")
+
+
+def test_the_page_names_lines_that_exist():
+    assert {case.name(line) for case in page.cases() for line in case.lines} == set(page.SPEED | page.MEMORY)
 
 
 def test_the_check_tells_right_from_wrong():

@@ -37,11 +37,16 @@ def fits(*shape, window, other_windows):
         ours |= routes(other, f", window {other}")
     check = functools.partial(digits, window)
 
-    def frame():
-        table, options = frames.polars_frame(data), {"y": "y", "x": frames.features(data), "by": "key"}
-        return Contender(lambda: jaxlsq.regress(table, **options, window=window).fit.params, check)
+    def frame(**options):
+        days = np.tile(np.arange(data.y.shape[1]).astype("datetime64[D]"), data.fits)
+        table = frames.polars_frame(data).with_columns(day=days)
+        return Contender(
+            lambda: jaxlsq.regress(table, y="y", x=frames.features(data), by="key", **options).fit.params, check
+        )
 
-    ours["Polars frame"] = frame
+    ours["Polars frame"] = functools.partial(frame, window=window)
+    ours["Polars frame, by date"] = functools.partial(frame, window=window, order_by="day")
+    ours["Polars frame, in time"] = functools.partial(frame, window=f"{window}d", order_by="day")
     by_hand = jax.vmap(functools.partial(arrays.rolling_by_hand, window=window))
     peers = {
         "polars-ds": lambda: frames.polars_ds_rolling(data, window, check),

@@ -141,13 +141,18 @@ def verify(
 
     It is the largest component of the gradient, penalty included, relative to the sizes of the terms that cancel in it.
     The gradient is taken about the means, so that neither units nor offsets hide an error. A true solution gives about
-    the epsilon of its type. A fit that has no parameters gives NaN.
+    the epsilon of its type. A fit that has no parameters gives NaN. Multiply any `counts` into `weights`.
 
     >>> import jaxlsq
     >>> x, y = [2000, 2001, 2002, 2003], [1, 3, 2, 5]
     >>> bool(verify(jaxlsq.fit(x, y), x, y) < 1e-14), bool(verify(jaxlsq.fit(x, y), x, y[::-1]) > 0.1)
     (True, True)
     """
+    if fit._nuisance is not None:
+        raise ValueError(
+            "verify needs every parameter, but this fit has effects or controls; its residuals should have weighted "
+            "sums of zero with each column and within each level"
+        )
     if not isinstance(fit, Fit):
         raise TypeError(f"verify takes a Fit, not a {type(fit).__name__}; for plain parameters use sse_grad")
     fit = for_rows(fit)

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 
 from jaxlsq._input.arrays import Pieces, as_array, as_labels, as_pieces, is_jax, is_traced, width
-from jaxlsq._input.labels import column_names, pandas_axes
+from jaxlsq._input.labels import column_names, library_of, pandas_axes
 from jaxlsq._input.types import Array
 from jaxlsq._input.words import narrow_codes
+lazy from jaxlsq._input.numeric import columns_of, is_missing, series_as_array  # plain arrays need no narwhals
 
 # Every two factors are searched for the levels that connect them.
 MAX_FACTORS = 8
@@ -37,6 +38,8 @@ def as_extras(absorb: Any, controls: Any, counts: Any, rank: int, n: int) -> Ext
     """For `rank` batch axes of `n` rows."""
     factors = tuple(_per_row(codes, "absorb", rank, n) for codes in as_factors(absorb, rank))
     if counts is not None:
+        if library_of(counts) and not column_names(counts):  # a null, which pandas cannot tell from a NaN
+            counts = np.ma.masked_where(is_missing(values := as_array(counts, "counts")), values)
         if (counts := as_array(counts, "counts")).dtype.kind in "mM":
             raise TypeError("counts are dates or durations; they must say how many times each row occurs")
         counts = _per_row(counts.filled(0) if isinstance(counts, np.ma.MaskedArray) else counts, "counts", rank, n)
@@ -55,7 +58,7 @@ def as_factors(absorb: Any, rank: int) -> tuple[Array, ...]:
     if absorb is None:
         return ()
     if column_names(absorb) and not rank:
-        absorb = tuple(piece[:, 0] for piece in as_pieces(absorb, "absorb")[0]) if len(absorb) else ()
+        absorb = tuple(columns_of(absorb))
     several = isinstance(absorb, tuple if rank else tuple | list) and (not absorb or _has_rows(absorb[0]))
     if several and len(absorb) > MAX_FACTORS:
         raise ValueError(
@@ -69,6 +72,8 @@ def _has_rows(value: Any) -> bool:
 
 
 def as_level_codes(given: Any) -> Array:
+    if library_of(given) and not column_names(given):
+        given = series_as_array(given, masked=True)
     codes = given if isinstance(given, jax.Array) else jax.numpy.asarray(given) if is_jax(given) else as_labels(given)
     if codes.dtype.kind == "b" or codes.size == 0:
         codes = codes.astype(np.int32)

@@ -54,8 +54,11 @@ def _long_numbers(series: Series) -> np.ndarray:
     return from_objects(series.to_list(), series.name)
 
 
-def series_as_array(values: Any) -> np.ndarray:
-    """A pandas, Polars or PyArrow series that was passed as an array. It may hold text, as labels do."""
+def series_as_array(values: Any, masked: bool = False) -> np.ndarray:
+    """A pandas, Polars or PyArrow series that was passed as an array. It may hold text, as labels do.
+
+    Integers with nulls stay integers if they may be `masked`.
+    """
     if nw.dependencies.is_pandas_index(values) or (hasattr(values, "isna") and not hasattr(values, "index")):
         values = nw.dependencies.get_pandas().Series(values)
     elif (pa := nw.dependencies.get_pyarrow()) and isinstance(values, pa.Array):
@@ -68,17 +71,21 @@ def series_as_array(values: Any) -> np.ndarray:
         return np.asarray(values)
     array = as_numbers(series)
     # A null is a NaN wherever floats lose nothing, so that it means the same in a column of any type.
-    return as_floats(array) if np.ma.isMaskedArray(array) and word_count(array, FLOAT64) == 1 else array
+    return as_floats(array) if not masked and np.ma.isMaskedArray(array) and word_count(array, FLOAT64) == 1 else array
 
 
 def frame_as_arrays(data: Any) -> np.ndarray | Columns:
     """A frame that was passed as a matrix. Columns of unlike types stay apart, as one common type would round some."""
+    if library_of(data) == "pandas" and len(types := set(data.dtypes)) == 1 and isinstance(types.pop(), np.dtype):
+        return np.asarray(data)
+    return Columns(map(series_as_array, columns_of(data)))
+
+
+def columns_of(data: Any) -> list[Any]:
+    """Those of a frame, as its library's series."""
     if library_of(data) == "pandas":
-        if len(types := set(data.dtypes)) == 1 and isinstance(types.pop(), np.dtype):
-            return np.asarray(data)
-        return Columns(series_as_array(values) for _, values in data.items())
-    columns = data.columns if library_of(data) == "pyarrow" else data.get_columns()
-    return Columns(map(series_as_array, columns))
+        return [values for _, values in data.items()]
+    return data.columns if library_of(data) == "pyarrow" else data.get_columns()
 
 
 def python_values(series: Series) -> list[Any]:

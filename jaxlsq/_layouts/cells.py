@@ -38,8 +38,8 @@ class Cells(NamedTuple):
         return Cells(ids.ravel(), owner.ravel(), xp.broadcast_to(self.label, owner.shape).ravel())
 
 
-def on_host(codes: np.ndarray | None, labels: Array, groups: int) -> Cells:
-    """For group codes (*batch, n) and labels of that rank, whose axes of size 1 broadcast."""
+def on_host(codes: np.ndarray | None, labels: Array, groups: int, compact: bool = False) -> Cells:
+    """For group codes (*batch, n) and labels of that rank. If `compact`, every cell holds a row."""
     absent = None if codes is None or codes.min(initial=0) >= 0 else codes < 0
     if labels.dtype != np.int32:
         numbers = np.unique(labels, return_inverse=True)[1].reshape(labels.shape)
@@ -50,7 +50,7 @@ def on_host(codes: np.ndarray | None, labels: Array, groups: int) -> Cells:
         low = int(labels.min(initial=top, where=labels != UNLABELLED))
     low = 0 if 0 < low <= top // 2 else low
     span, n = top - low + 1, labels.shape[-1]
-    if groups * span <= n // 2:  # few enough to keep those that hold no row
+    if groups * span <= n // 2 and not compact:  # few enough to keep those that hold no row
         ids = labels - np.int32(low) if low else labels
         ids = ids if codes is None else ids + codes.astype(np.int32, copy=False) * np.int32(span)
         owner, label = np.divmod(np.arange(groups * span, dtype=np.int32).reshape(*[1] * (ids.ndim - 1), -1), span)

@@ -5,6 +5,7 @@ running sums, one backwards and one forwards. As for `windows`, each chunk of ro
 of the chunks before it.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from jax import lax
 from jaxlsq._input.types import Array, Model, Rows
 from jaxlsq._kernels.interface import across_fits
 from jaxlsq._kernels.lanes import lanes_first, lanes_last
-from jaxlsq._kernels.native import loop
+from jaxlsq._kernels.native import get, loop
 from jaxlsq._kernels.sums import Sums, add_about, joint_mean
 from jaxlsq._solve import windows
 from jaxlsq._solve.windows import Sides, Window
@@ -28,6 +29,15 @@ class Course(NamedTuple):
     position: Array  # in its segment
     step: Array | None  # the decay of the sums so far, on reaching this row
     fade: Array | None  # the decay of this row itself
+
+
+class Start(NamedTuple):
+    """Where each row's window starts among the backward sums."""
+
+    lane: Array
+    slot: Array
+    joined: Array  # it starts in the segment before the row's own
+    decay: Array | None  # from the end of that segment to the row
 
 
 class Carry(NamedTuple):
@@ -61,25 +71,52 @@ def sums_before(length: int, carries: Carry, doublings: Array) -> Sums:
     return lanes_first(jax.tree.map(lambda leaf: jnp.roll(leaf, 1, -1), run))
 
 
-def running(
-    options: tuple[Callable[..., Any] | None, Model], chunks: Course, before: Sums, given: Any, window: Window
+def each_span(
+    options: tuple[Callable[..., Any], Model],
+    earlier: tuple[Course, Sums],
+    later: tuple[Course, Sums],
+    starts: Start,
+    extra: Any,
+    window: Window,
 ) -> Any:
-    """Each row's running sums (rows, ...); or `finish` of its window, `given` the rest of `Sides` and its extra."""
-    (finish, model), (p, k) = options, (before.second.shape[1], before.squares.shape[1])
-    fade, step = (None if decay is None else decay.astype(model.work) for decay in (chunks.fade, chunks.step))
-    rows = windows.in_lanes(chunks.rows, chunks.position >= 0, 1 if fade is None else fade, model)
+    """`finish(sides, extra, window, model)` for each row of the `later` chunks, as a pytree (rows, ...).
+
+    Each course comes with the sums that its chunks start from. The `earlier` one runs backwards.
+    """
+    finish, model = options
+    p, k = later[1].second.shape[1], later[1].squares.shape[1]
+
+    def by_slot(course: Course) -> Any:
+        fade = 1 if course.fade is None else course.fade.astype(model.work)
+        step = None if course.step is None else course.step.T.astype(model.work)
+        return windows.in_lanes(course.rows, course.position >= 0, fade, model), course.position.T, step
 
     def advance(sums: Sums, row: windows.Row, position: Array, step: Array | None) -> Sums:
         return windows.add_row(windows.carried(sums, position > 0, 1 if step is None else step), row)
 
-    def at_slot(sums: Sums, slot: Any) -> tuple[Sums, Any]:
-        sums = across_fits(advance, model, p, k, sums, *slot[:3], axis=-1)
-        if finish is None:
-            return sums, lanes_first(sums)
-        suffix, joined, decay, extra = slot[3]
-        sides = Sides(lanes_last(suffix), sums, joined, None if decay is None else decay.astype(model.work))
-        return sums, lanes_first(finish(sides, extra, window, model))
+    def backwards(sums: Sums, row: Any) -> tuple[Sums, Sums]:
+        return (across_fits(advance, model, p, k, sums, *row, axis=-1),) * 2
 
-    by_slot = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), (chunks.position, step, given))
-    results = lax.scan(at_slot, lanes_last(before), (rows, *by_slot))[1]
-    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1).reshape(chunks.position.size, *leaf.shape[2:]), results)
+    suffixes = lax.scan(backwards, lanes_last(earlier[1]), by_slot(earlier[0]))[1]
+    given = by_slot(later[0]), jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), (starts, extra))
+
+    @jax.jit  # traced once, for its shapes and for the loop
+    def at_slot(prefix: Sums, slot: Array) -> tuple[Sums, Any]:
+        row, (start, own) = jax.tree.map(lambda leaf: get(leaf, slot), given)
+
+        def suffix(leaf: Array) -> Array:
+            size, lanes = math.prod(leaf.shape[1:-1]), leaf.shape[-1]
+            place = (start.slot * size + jnp.arange(size, dtype=jnp.int32)[:, None]) * lanes + start.lane
+            return (
+                leaf.ravel()
+                .at[place]
+                .get(mode="clip", wrap_negative_indices=False)
+                .reshape(*leaf.shape[1:-1], len(start.lane))
+            )
+
+        prefix = across_fits(advance, model, p, k, prefix, *row, axis=-1)
+        decay = None if start.decay is None else start.decay.astype(model.work)
+        sides = Sides(jax.tree.map(suffix, suffixes), prefix, start.joined, decay)
+        return prefix, lanes_first(finish(sides, own, window, model))
+
+    return windows.over_slots(at_slot, lanes_last(later[1]), later[0].position)

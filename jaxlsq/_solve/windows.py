@@ -218,19 +218,25 @@ def each_window(
         decay = None if window.rate is None else jnp.broadcast_to(window.decay(i + 1, work), place.shape)
         return prefix, lanes_first(finish(Sides(suffix, prefix, place > i, decay), given, window, model))
 
+    suffixes = lax.scan(grow_backwards, middle, slot, reverse=True)[1]
+    own = in_lanes(rows, position >= 0, 1, model)
+    by_slot = suffixes, own, position.T, jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), extra)
+    return over_slots(at_slot, jax.tree.map(jnp.zeros_like, middle), position)
+
+
+def over_slots(at_slot: Any, prefix: Sums, position: Array) -> Any:
+    """Grow the prefix of chunks (lanes, C), and gather as (rows, ...) what the jitted `at_slot` finds on the way."""
+    slots = np.arange(position.shape[1], dtype=np.int32)
+
     def grow_forwards(state: tuple[Sums, Any], i: Array) -> tuple[tuple[Sums, Any], None]:
         prefix, found = at_slot(state[0], i)
         return (prefix, jax.tree.map(lambda whole, part: put(whole, part, i, axis=1), state[1], found)), None
 
-    suffixes = lax.scan(grow_backwards, middle, slot, reverse=True)[1]
-    own = in_lanes(rows, position >= 0, 1, model)
-    by_slot = suffixes, own, position.T, jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), extra)
-    empty = jax.tree.map(jnp.zeros_like, middle)
     room = jax.tree.map(
         lambda leaf: jnp.zeros_like(position, leaf.dtype, shape=position.shape + leaf.shape[1:]),
-        at_slot.eval_shape(empty, slot[0])[1],
+        at_slot.eval_shape(prefix, slots[0])[1],
     )
-    results = lax.scan(grow_forwards, (empty, room), slot)[0][1]
+    results = lax.scan(grow_forwards, (prefix, room), slots)[0][1]
     return jax.tree.map(lambda leaf: leaf.reshape(position.size, *leaf.shape[2:]), results)
 
 

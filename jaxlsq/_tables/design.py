@@ -56,6 +56,9 @@ class Variables:
     def parameters(self) -> list[str]:
         return [INTERCEPT] * (self.intercept and not self.partialled) + [str(term) for term in self.terms]
 
+    def add_intercept(self) -> None:
+        self.intercept = True
+
     def keep_responses(self, places: list[int], multi_target: bool) -> None:
         self.responses, self.multi_target = [self.responses[place] for place in places], multi_target
 

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxlsq._input.arrays import Columns
@@ -47,7 +48,10 @@ class ExtraColumns:
 
     def learn(self, frame: Frame, variables: Variables) -> dict[str, Any]:
         """Find the levels, and give this frame's arrays."""
-        factors = self.absorb + [(name,) for name in self.controls if is_factor(column(frame, name))]
+        variables.partialled = self.partials_out
+        if self.absorb:  # which span an intercept, so a formula's factors need a baseline
+            variables.add_intercept()
+        factors = self.absorb + [(name,) for name in self.controls if _has_levels(column(frame, name))]
         columns = [[column(frame, name) for name in factor] for factor in factors]
         coded = in_parallel(code_keys, columns)
         self.levels = dict(zip(factors, map(distinct_keys, columns, coded)))
@@ -71,11 +75,20 @@ class ExtraColumns:
         controls = list[np.ndarray]()
         for name in self.controls:
             if (name,) in self.levels:
-                baseline = int(variables.intercept or bool(self.absorb))
+                baseline = int(variables.intercept)
                 controls += _dummies(name, codes[name,], baseline, self.levels[name,][0])
             else:
                 controls.append(variables.numbers(frame, name))
         return {"absorb": tuple(codes[factor] for factor in self.absorb), "controls": Columns(controls) or None}
+
+
+def _has_levels(control: Series) -> bool:
+    if not (found := is_factor(control)) and control.dtype == nw.String:
+        raise TypeError(
+            f"the control {control.name!r} holds text that is mostly numbers, which is ambiguous; cast it to numbers, "
+            "or for a dummy per level to a categorical type"
+        )
+    return found
 
 
 def _dummies(name: Name, codes: np.ndarray, first: int, keys: Series) -> list[np.ndarray]:

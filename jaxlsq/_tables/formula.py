@@ -86,6 +86,10 @@ class FormulaVariables(Variables):
     def columns(self) -> list[Name]:
         return terms.columns_of([*self._left, *self._right])
 
+    def add_intercept(self) -> None:
+        self._right = self._right if self.intercept else [terms.ONE, *self._right]
+        super().add_intercept()
+
     def keep_responses(self, places: list[int], multi_target: bool) -> None:
         super().keep_responses(places, multi_target)
         self._left, self.formula = (
@@ -121,6 +125,8 @@ class FormulaVariables(Variables):
         found, widths = np.ones(len(frame), bool), {}
         for term in self._left:
             found &= is_missing(self._target(term[0], frame, outline=True))
+            if not found.any():
+                break
         for factor in factors_of(self._right):
             if factor not in categorical and (name := _column_name(factor)) is not None:
                 found |= is_missing(self.numbers(frame, name))

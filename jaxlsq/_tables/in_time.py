@@ -6,13 +6,18 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from jaxlsq._engine.blocks import slices
 from jaxlsq._input.encodings import has_own_order, without_categories
 from jaxlsq._input.numeric import as_numbers
+from jaxlsq._kernels.workers import in_parallel
 from jaxlsq._layouts.spans import Spans
 from jaxlsq._tables.durations import Times, as_duration
 from jaxlsq._tables.frames import Series, take
 from jaxlsq._tables.keys import check_comparable, code_keys, comparable
 from jaxlsq._tables.table_rows import absent_rows, time_ranks
+
+# The rows whose windows one worker finds at a time.
+STEP = 1 << 14
 
 
 def spans_of(time: Series, ranks: np.ndarray, order: Any, codes: np.ndarray, window: Any, halflife: Any) -> Spans:
@@ -26,15 +31,24 @@ def spans_of(time: Series, ranks: np.ndarray, order: Any, codes: np.ndarray, win
     if not len(row):
         return Spans(row, row, row > 0, None, None)
     opens, keys = _changes(codes), codes * len(distinct) + ranks
-    first = np.maximum.accumulate(np.where(opens, row, 0))
-    if window is not None and length is None:
-        size = min(window, len(row))
-        first, last, opens = np.maximum(first, row - (size - 1)), row, (row - first) % size == 0
-    else:
-        last = np.minimum.accumulate(np.where(np.roll(_changes(keys), -1), row, len(row))[::-1])[::-1]
+    last = row
     if length is not None:
         earliest, period = times.windows(length)
-        first, opens = np.searchsorted(keys, keys - ranks + earliest[ranks]), opens | _changes(period[ranks])
+
+        def search(part: slice) -> np.ndarray:  # within these rows' own reach, which stays in the cache
+            bounds = keys[part] + (earliest[ranks[part]] - ranks[part])
+            start = np.searchsorted(keys, bounds.min())
+            return (start + np.searchsorted(keys[start : part.stop], bounds)).astype(np.int32)
+
+        first = np.concatenate(in_parallel(search, [part for (part,) in slices(len(row), STEP)]))
+        opens |= _changes(period[ranks])
+    else:
+        first = np.maximum.accumulate(np.where(opens, row, 0))
+    if window is not None and length is None:
+        size = min(window, len(row))
+        first, opens = np.maximum(first, row - (size - 1)), (row - first) % size == 0
+    elif not (is_last := np.roll(_changes(keys), -1)).all():
+        last = np.minimum.accumulate(np.where(is_last, row, len(row))[::-1])[::-1]
     if half is not None:
         return Spans(first, last, opens, times.ticks[ranks], times.tick / half.length)
     return Spans(

@@ -8,18 +8,14 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals.stable.v2.typing import IntoFrame
 
-from jaxlsq._api.fit import fit, fit_groups
-from jaxlsq._api.rolling import check_rows, fit_rolling, fit_spans
-from jaxlsq._inference.covariance import HAC, ByPeriod, Cluster, Covariance, name_of
+from jaxlsq._inference.covariance import HAC, Covariance, name_of
 from jaxlsq._input.annotations import ArrayLike, DTypeLike
-from jaxlsq._input.labels import check_aligned
 from jaxlsq._input.problem import check_flag, prepare
-from jaxlsq._tables import edits, in_time, partial, table_rows
-from jaxlsq._tables.design import INTERCEPT, Variables, read_observations, read_weights
-from jaxlsq._tables.durations import as_duration
-from jaxlsq._tables.extra_columns import ExtraColumns, any_of, in_rows, incomplete_rows
-from jaxlsq._tables.frames import Frame, Name, as_frame, as_names, column, one_name
-from jaxlsq._tables.keys import code_keys
+from jaxlsq._tables import partial
+from jaxlsq._tables.design import INTERCEPT, Variables
+from jaxlsq._tables.extra_columns import ExtraColumns
+from jaxlsq._tables.frames import Frame, Name, as_frame, as_names, one_name
+from jaxlsq._tables.in_memory import Request, Windows, cluster_columns, fit_frame
 from jaxlsq._tables.result import Regression
 lazy from jaxlsq._tables.formula import FormulaVariables, absorbed_in  # needs an extra
 
@@ -70,23 +66,21 @@ def regress(
     [1.0, 2.0, 2.0, 5.0]
     """
     keys, weights, order_by = as_names(by, "by"), one_name(weights, "weights"), one_name(order_by, "order_by")
-    windows = {"window": window, "min_obs": min_obs, "halflife": halflife}
-    rolling = any(value is not None for value in windows.values())
+    rolling = any(value is not None for value in (window, min_obs, halflife))
     options = {"ridge": ridge, "intercept": intercept, "compute_dtype": compute_dtype}
     _check_options(cov, rolling, order_by, keys, intercept)
-    if rolling:
-        _check_windows(windows, order_by)
+    windows = Windows(window, min_obs, halflife).checked(order_by) if rolling else None
     extras = _extra_columns(formula, absorb, controls, counts)
     if extras and rolling:
         raise ValueError(f"a window keeps only sums, but {_why(extras)}; leave out one of the two")
 
     def variables(frame: Frame, whole_table: bool) -> Variables:
-        others = [*keys, weights, order_by, *_cluster_columns(cov), *(extras.columns if extras else ())]
+        others = [*keys, weights, order_by, *cluster_columns(cov), *(extras.columns if extras else ())]
         return _variables(formula, y, x, intercept, frame.columns, others, whole_table)
 
     if (frame := as_frame(data)) is not None:
         chosen = variables(frame, True)
-        return _in_memory(frame, chosen, extras, keys, weights, order_by, cov, windows if rolling else None, options)
+        return fit_frame(frame, chosen, extras, Request(keys, weights, order_by, cov, windows, options))
     on_dask = nw.dependencies.is_dask_dataframe(data)
     if not on_dask and not _is_stream(data):
         raise TypeError(
@@ -121,21 +115,6 @@ def _check_options(cov: Covariance, rolling: bool, order_by: Name, keys: list[Na
         raise ValueError(f"{order_by!r} is in both by and order_by, so it cannot order a group's rows; drop one")
 
 
-def _in_rows(windows: dict[str, Any]) -> dict[str, Any]:
-    """Without the lengths of time."""
-    return {name: None if name != "min_obs" and as_duration(value, name) else value for name, value in windows.items()}
-
-
-def _in_time(windows: dict[str, Any]) -> bool:
-    return any(as_duration(windows[name], name) for name in ("window", "halflife"))
-
-
-def _check_windows(windows: dict[str, Any], order_by: Name) -> None:
-    check_rows(**_in_rows(windows))
-    if order_by is None and _in_time(windows):
-        raise ValueError("a window or a half-life in time needs order_by, the column of dates or times")
-
-
 def _extra_columns(formula: Any, absorb: Any, controls: Any, counts: Any) -> ExtraColumns | None:
     factors = absorbed_in(formula) if isinstance(formula, str) else []
     factors = list(dict.fromkeys([*factors, *((name,) for name in as_names(absorb, "absorb"))]))
@@ -149,10 +128,6 @@ def _why(extras: ExtraColumns) -> str:
     if extras.controls:
         return "controls are removed from the rows; as predictors they would give the same slopes"
     return "counts need a number of rows that sums do not keep; as weights they would give the same estimates"
-
-
-def _cluster_columns(cov: Covariance) -> list[Name]:
-    return [ids for ids in cov.ways if isinstance(ids, str)] if isinstance(cov, Cluster) else []
 
 
 def _is_stream(data: Any) -> bool:
@@ -181,74 +156,6 @@ def _variables(
     if intercept and INTERCEPT in terms:
         raise ValueError(f"the term {INTERCEPT!r} is the intercept's; rename the column, or pass intercept=False")
     return Variables(responses, terms, bool(intercept), multi_target=not np.isscalar(y))
-
-
-def _in_memory(
-    frame: Frame,
-    variables: Variables,
-    extras: ExtraColumns | None,
-    by: list[Name],
-    weights: Name,
-    order_by: Name,
-    cov: Any,
-    windows: dict[str, Any] | None,
-    options: dict[str, Any],
-) -> Regression:
-    given, clusters, arrays, counts = cov, _cluster_columns(cov), {}, None
-    labels = clusters if order_by is None else [order_by]  # `_check_options` refuses both together
-    absent = [table_rows.absent_rows(column(frame, name)) for name in labels]
-    if extras is not None:
-        variables.partialled = extras.partials_out
-        arrays, counts = extras.learn(frame, variables), read_weights(frame, extras.counts)
-        absent += [incomplete_rows(arrays), None if counts is None or counts.all() else counts == 0]
-    excluded = any_of(absent)
-    observed = read_observations(frame, variables, weights, excluded, counts)
-    if extras is not None:
-        extras.check_apart(variables)
-    keys, codes = table_rows.group(frame, by)
-    ranks = None if order_by is None else table_rows.time_ranks(column(frame, order_by))
-    order = table_rows.in_order(codes, ranks, excluded) if windows or ranks is not None else slice(None)
-    if isinstance(cov, Cluster):
-        check_aligned(frame.to_native(), multi_target=False, others={"the cluster ids": cov.axes}, name="the frame")
-        coded = {} if extras is None else dict(zip(extras.absorb, arrays["absorb"]))
-        coded |= {(name,): code_keys([column(frame, name)]).codes for name in clusters if (name,) not in coded}
-        # The constructor would copy them.
-        cov = Cluster.tree_unflatten(
-            (None,) * len(cov.ways), [coded[ids,] if isinstance(ids, str) else ids for ids in cov.ways]
-        )
-    elif isinstance(cov, HAC) and ranks is not None:
-        cov = ByPeriod(cov, ranks[order])
-
-    if windows and order_by is not None:  # later tables show this column, so it must not change
-        frame = edits.with_own_copies(frame, [order_by])
-    named = dict.fromkeys(
-        [*variables.columns, *by, *labels, *(extras.columns if extras else ()), *([] if weights is None else [weights])]
-    )
-    # Plain columns are checksummed from the arrays at hand. A formula's arrays are computed, so they cannot serve.
-    read = dict(zip(variables.columns, [*observed.y, *observed.X.columns])) if type(variables) is Variables else {}
-    frame, checksums = edits.guard(frame, named, read)
-    first, second = (name if isinstance(name := getattr(given, way, None), str) else None for way in ("ids", "second"))
-    rows = table_rows.TableRows(frame, weights, keys, codes, order_by, order, excluded, first, checksums, second)
-
-    arguments = observed.without(excluded).arguments(order) | options
-    arguments |= {"intercept": variables.intercept, "multi_target": variables.multi_target}
-    arguments |= in_rows(arrays, order) | ({} if counts is None else {"counts": counts[order]})
-    window = _in_rows(windows)["window"] if windows else None
-    if windows and ranks is not None and _in_time(windows):
-        spans = in_time.spans_of(column(frame, order_by), ranks, order, codes, windows["window"], windows["halflife"])
-        min_obs = window if windows["min_obs"] is None else windows["min_obs"]
-        fitted = fit_spans(**arguments, spans=spans, min_obs=min_obs, groups=codes[order] if by else None)
-        rows = rows if window else rows._replace(totals=spans.last - spans.first + 1)
-    elif windows:
-        fitted = fit_rolling(**arguments, **windows, groups=codes[order] if by else None)
-    elif by:
-        fitted = fit_groups(**arguments, groups=codes[order], num_groups=rows.groups, cov=cov)
-    else:
-        fitted = fit(**arguments, cov=cov)
-    if counts is not None:
-        totals = np.bincount(codes, np.where(np.isfinite(counts) & (counts > 0), counts, 0), rows.groups)
-        rows = rows._replace(totals=totals.clip(max=2.0**62).astype(np.int64))
-    return Regression(fitted, variables, keys, frame.implementation, rows, window, extras)
 
 
 def _in_parts(

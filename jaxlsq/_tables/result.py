@@ -7,7 +7,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Literal
 
 import jax
-import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals.stable.v2.typing import IntoFrame
 lazy from matplotlib.figure import Figure
@@ -17,12 +16,11 @@ from jaxlsq._api.stored import Stored
 from jaxlsq._inference.adjustment import adjusted
 from jaxlsq._inference.estimates import report
 from jaxlsq._inference.hypotheses import contrast_report, f_test
-from jaxlsq._inference.pointwise import determined, influence_of
 from jaxlsq._inference.uncertainty import outside
 from jaxlsq._input.types import Array
 from jaxlsq._solve.solution import Status
-from jaxlsq._tables import absorbed, levels, restrictions, subset, summary
-from jaxlsq._tables.design import Predictors, Variables, read_observations
+from jaxlsq._tables import absorbed, levels, predictions, restrictions, subset, summary
+from jaxlsq._tables.design import Variables
 from jaxlsq._tables.extra_columns import ExtraColumns
 from jaxlsq._tables.frames import (
     Backend,
@@ -30,12 +28,9 @@ from jaxlsq._tables.frames import (
     NativeFrame,
     NativeSeries,
     Series,
-    beside,
-    column,
     labels,
     new_frame,
     own_columns,
-    require_frame,
     take,
 )
 from jaxlsq._tables.keys import KeyIndex, comparable
@@ -148,10 +143,10 @@ class Regression(Stored):
     def augment(self) -> NativeFrame:
         """The rows of the data in their order, with `fitted`, `residual`, `leverage` and `cooks_d`.
 
-        Windows have instead of the last two a `forecast`, from the latest window that ended before the row. A regression
-        with `absorb` or `controls` has only the first two.
+        Windows have in place of the last two a `forecast`, from the window before the row's own. A regression with
+        `absorb` or `controls` has only the first two.
         """
-        return beside(self._kept_rows("augment").frame, self._by_response(self._diagnostics())).to_native()
+        return predictions.augment(self).to_native()
 
     def predict(
         self, data: IntoFrame, *, interval: Literal["confidence", "prediction"] | None = None, level: float = 0.95
@@ -162,23 +157,7 @@ class Regression(Stored):
         It is missing for an unseen key or level, and for a row outside the span of the rows fitted.
         Returns a series, or a frame if there are several responses or an `interval`, which adds `lower` and `upper`.
         """
-        if interval not in (None, "confidence", "prediction"):
-            raise ValueError(f"interval must be None, 'confidence' or 'prediction', not {interval!r}")
-        frame = require_frame(data, "the data to predict")
-        X, codes = self._variables.predictors(frame), np.zeros(len(frame), np.int32)
-        if self._keys:
-            codes = self._index.find([column(frame, key.name) for key in self._keys])
-        if self.fit._kind.rolling:
-            codes = self._windows_for(frame, codes)
-        values = {"fitted": self._fitted(X, codes, self._extra_arrays(frame))}
-        if interval is not None:
-            limits = self._grouped.predict_interval(X.matrix(), codes, level=level, kind=interval)
-            for side, name in enumerate(("lower", "upper")):
-                values[name] = np.where(np.isnan(values["fitted"]), np.nan, self._grid(limits)[..., side])
-        named = self._by_response(values)
-        table = beside(frame, named)[:, len(frame.columns) :]  # keeps pandas' index
-        table = table.rename(dict(zip(table.columns, named)))
-        return (table.get_column("fitted") if "fitted" in named and interval is None else table).to_native()
+        return predictions.predict(self, data, interval, level).to_native()
 
     def plot(
         self,
@@ -188,12 +167,12 @@ class Regression(Stored):
         response: str | None = None,
         level: float = 0.95,
     ) -> Figure:
-        """Draw the estimates and their intervals across groups; or, given a key, that group's fit and residuals.
+        """Draw the estimates and their intervals across fits; or, given a key, that group's fit and residuals.
 
         Args:
             group: a key, or a tuple for several key columns. Without `by`, `()` is the one group.
-            terms: the terms to draw; by default the first twelve.
-            response: which response to draw, if there are several; by default the first.
+            terms: the terms to draw; by default the first twelve, or 100 of a single fit.
+            response: which response to draw, if there are several; by default all.
         """
         return plots.plot(self, group, terms, response, level)
 
@@ -206,6 +185,10 @@ class Regression(Stored):
     @functools.cached_property
     def _index(self) -> KeyIndex:
         return KeyIndex([key.name for key in self._keys], [comparable(key) for key in self._keys])
+
+    @functools.cached_property
+    def _probe(self) -> absorbed.Probe | None:
+        return absorbed.Probe.of(self)
 
     @functools.cached_property
     def _grouped(self) -> Fit:
@@ -224,15 +207,6 @@ class Regression(Stored):
                 f"{purpose} needs the rows, but a stream or a Dask frame keeps only sums; call predict on each batch"
             )
         return self._rows
-
-    def _windows_for(self, frame: Frame, codes: np.ndarray) -> np.ndarray:
-        """The window that predicts each row of these groups, or −1."""
-        rows, index = self._kept_rows("a window"), nw.maybe_get_index(frame)
-        # A time in pandas' index raises, since the last window would silently see the future.
-        if rows.order_by is not None and rows.order_by in (*frame.columns, *(() if index is None else index.names)):
-            return rows.latest_before(column(frame, rows.order_by), codes)
-        starts = rows.window_starts()
-        return np.append(np.where(np.diff(starts) > 0, starts[1:] - 1, -1), -1)[codes]
 
     def _row_counts(self) -> np.ndarray:
         """The rows within reach of each fit, usable or not."""
@@ -283,45 +257,3 @@ class Regression(Stored):
                 {"response": labels(responses, response, self._backend)}, [key.name for key in keys], self._backend
             )
         return new_frame(keys, values, self._backend)
-
-    def _by_response(self, values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        suffixes = [f"_{name}" for name in self._variables.responses] if self._variables.multi_target else [""]
-        return {name + end: value[:, j] for j, end in enumerate(suffixes) for name, value in values.items()}
-
-    def _extra_arrays(self, frame: Frame) -> dict[str, Any]:
-        return self._extras.arrays(frame, self._variables) if self._extras and self._extras.partials_out else {}
-
-    @functools.cached_property
-    def _probe(self) -> absorbed.Probe | None:
-        return absorbed.Probe.of(self)
-
-    def _fitted(self, X: Predictors, codes: np.ndarray, arrays: dict[str, Any]) -> np.ndarray:
-        """(rows, responses), given the rows' `_extra_arrays`. A fit of full rank can predict any row."""
-        fit, unknown = self._grouped, X.void[:, None]
-        if arrays and self._probe is not None:
-            unknown = unknown | ~self._probe.spans(X, arrays, codes)
-        elif not arrays and (fit.rank < len(self.terms)).any():
-            unknown = unknown | ~self._grid(determined(fit, X.matrix(), codes))
-        return np.where(unknown, np.nan, self._grid(fit.predict(X.matrix(), codes, **arrays)))
-
-    def _diagnostics(self) -> dict[str, np.ndarray]:
-        """The columns of `augment`, each (rows, responses)."""
-        rows = self._kept_rows("augment")
-        rows.check_unchanged()
-        observed, codes = read_observations(rows.frame, self._variables, rows.weights), rows.codes
-        arguments = observed.without(rows.excluded).arguments()
-        if self.fit._kind.rolling:
-            codes = np.full(len(codes), -1)
-            codes[rows.order] = np.arange(len(self.fit.sse))
-        fitted = self._fitted(observed.X, codes, arrays := self._extra_arrays(rows.frame))
-        residuals = self._grouped.residuals(arguments["X"], arguments["y"], codes, **arrays)
-        values = {"fitted": fitted, "residual": np.where(np.isnan(fitted), np.nan, self._grid(residuals))}
-        if self.fit._kind.rolling:
-            before = np.where(codes <= rows.window_starts()[rows.codes], -1, codes - 1)
-            if rows.totals is not None:  # a window in time holds every row of its last time
-                before = self._windows_for(rows.frame, rows.codes)
-            return values | {"forecast": self._fitted(observed.X, before, {})}
-        if arrays:
-            return values
-        leverage, cooks_d, _ = influence_of(residuals, self._grouped, arguments["X"], codes, arguments["weights"])
-        return values | {"leverage": self._grid(leverage), "cooks_d": self._grid(cooks_d)}

@@ -31,7 +31,7 @@ def select(result: Regression, key: Any) -> Regression:
     if not are_responses:
         unknown = next(own for own in keys if own not in responses)
         raise KeyError(f"there is no response {unknown!r}; {suggestion(unknown, list(responses))}")
-    return _responses(result, list(dict.fromkeys(responses[own] for own in keys)), several)
+    return with_responses(result, list(dict.fromkeys(responses[own] for own in keys)), several)
 
 
 def find_groups(result: Regression, keys: list[Any]) -> np.ndarray:
@@ -39,6 +39,8 @@ def find_groups(result: Regression, keys: list[Any]) -> np.ndarray:
     names, parts = [key.name for key in result._keys], [key if isinstance(key, tuple) else (key,) for key in keys]
     if odd := [key for key, own in zip(keys, parts) if len(own) != len(names)]:
         raise KeyError(f"a key must be a tuple with a value for each of by={names}, not {odd[0]!r}")
+    if not names:
+        return np.zeros(len(keys), np.int32)
     columns = (
         [value.item() if isinstance(value, np.number | np.str_) else value for value in own] for own in zip(*parts)
     )
@@ -70,7 +72,7 @@ def _groups(result: Regression, codes: np.ndarray) -> Regression:
     return Regression(result.fit[fits], result._variables, keys, result._backend, rows, result._window, result._extras)
 
 
-def _responses(result: Regression, places: list[int], several: bool) -> Regression:
+def with_responses(result: Regression, places: list[int], several: bool) -> Regression:
     variables, fit = copy.copy(result._variables), result.fit
     if variables.multi_target:
         fit = fit[..., places if several else places[0]]

@@ -11,7 +11,6 @@ from jaxlsq._layouts.grouping import group_rows
 from jaxlsq._tables import edits
 from jaxlsq._tables.frames import Frame, Name, Series, column, new_series, take
 from jaxlsq._tables.keys import code_keys, distinct_keys
-lazy from jaxlsq._tables import in_time  # which imports this
 
 
 class TableRows(NamedTuple):
@@ -51,10 +50,6 @@ class TableRows(NamedTuple):
         while name in [key.name for key in keys]:
             name += "_"
         return [*keys, new_series(name, rows, self.frame.implementation)]
-
-    def latest_before(self, time: Series, codes: np.ndarray) -> np.ndarray:
-        """The last window of each group in `codes` that ended before each time, or −1."""
-        return in_time.latest_before(column(self.frame, self.order_by), self.order, self.codes, time, codes)
 
     def window_starts(self) -> np.ndarray:
         """(groups + 1,): where each group's rows start, in the order fitted."""

@@ -20,8 +20,8 @@ from jaxlsq._tables import expressions
 from jaxlsq._tables.design import INTERCEPT
 from jaxlsq._tables.frames import Name, suggestion
 
-# Room to spell out every column that a formula may make, with a long name for each.
-MAX_CHARACTERS = 64 * MAX_COLUMNS
+# Room to spell out every gene as a response.
+MAX_CHARACTERS = 1 << 20
 # Parentheses within parentheses, or factors in a row of products.
 MAX_NESTING = 64
 # Products of two terms in one formula: a fraction of a second, and more than any formula that fits needs.
@@ -72,7 +72,7 @@ def parse(
             'regress(data, "~ a + b", y=names)'
         )
     left: list[Term] = [(TermFactor(name, "lookup"),) for name in responses]
-    left = left or list(_Algebra(quoted, available, reserved).terms(sides[0]).values())
+    left = left or list(_Algebra(quoted, available, reserved).sum(sides[0], {}, 1, any_number=True).values())
     taken = dict.fromkeys(columns_of(left))
     algebra = _Algebra(quoted, [name for name in available if name not in taken], [*reserved, *taken])
     right = sorted(algebra.sum(sides[1], _term_set([()] * intercept), depth=0).values(), key=len)
@@ -162,7 +162,7 @@ def _check_count(terms: TermSet) -> None:
     if len(terms) > MAX_COLUMNS:
         raise ValueError(
             f"the formula has more than {MAX_COLUMNS:,} terms, the most columns that it may make; "
-            "(a + b + c)**2 keeps to interactions of two, and any number of responses go in y="
+            "(a + b + c)**2 keeps to interactions of two"
         )
 
 
@@ -197,7 +197,7 @@ class _Algebra:
         common = _term_set([tuple(factors_of(outer.values()))])
         return _term_set([*outer.values(), *self._product(common, inner).values()])
 
-    def sum(self, node: Any, total: TermSet, depth: int) -> TermSet:
+    def sum(self, node: Any, total: TermSet, depth: int, any_number: bool = False) -> TermSet:
         """Add to `total` and take from it. Depth 0 is the right side itself, which alone decides on the intercept."""
         parts = []
         while _symbol(node) in ("+", "-"):
@@ -209,7 +209,8 @@ class _Algebra:
                     total.setdefault(key, term)
                 elif total.pop(key, None) is None and (term or depth):
                     self._check_removal(term, total)
-            _check_count(total)
+            if not any_number:
+                _check_count(total)
         return total
 
     def _check_removal(self, term: Term, total: TermSet) -> None:

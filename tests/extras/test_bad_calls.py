@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jaxlsq import Cluster, fit
+from jaxlsq import Cluster, fit, verify
 
 X, CODES = np.sin(np.arange(24.0)).reshape(12, 2), np.arange(12) % 3
 Y = np.cos(np.arange(12.0) ** 2)
@@ -41,6 +41,8 @@ def test_new_rows_need_what_the_fit_had():
         fit(X, Y).predict(X, absorb=CODES)
     with pytest.raises(ValueError, match="no factor number 1"):
         found.effects(CODES, factor=1)
+    with pytest.raises(ValueError, match="has effects or controls"):
+        verify(found, X[:, 0], Y)
     for method, arguments in [(found.leverage, ()), (found.predict_interval, ()), (found.influence, (Y,))]:
         with pytest.raises(ValueError, match="errors of the effects and controls"):
             method(X[:, 0], *arguments)
@@ -50,3 +52,9 @@ def test_leverage_of_too_many_levels_is_refused():
     rows = np.arange(20_000)
     with pytest.raises(ValueError, match="use HC1 or Cluster"):
         fit(np.sin(rows), np.cos(rows**2), absorb=(rows // 4, rows % 4001), cov="HC3")
+
+
+def test_gaps_between_codes_are_no_levels(rng):
+    (x, y), rows, industry = rng.normal(size=(2, 9000)), np.arange(9000), rng.integers(0, 4, 9000)
+    sparse, dense = (fit(x, y, absorb=(rows % 2500, codes), cov="HC3") for codes in (1400 * industry, industry))
+    np.testing.assert_allclose(sparse.stderr, dense.stderr, 1e-10)

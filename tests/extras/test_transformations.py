@@ -73,3 +73,16 @@ def test_a_result_survives_jit_indexing_export_and_pickle(rng, float64):
     assert pickle.loads(pickle.dumps(same_cov)).second == "year"
     for one in (traced, pickle.loads(pickle.dumps(found))[2], found[::-1][1], found[[2, 0]][0]):
         np.testing.assert_allclose(one.predict(data.X, **extras), expected, 1e-12)
+
+
+def test_strict_promotion(rng):
+    data = panel(rng, 2, 40)
+
+    def run(X, y, factors, Z, counts):
+        found = fit(X, y, absorb=factors, controls=Z, counts=counts, cov="HC3")
+        return found.stderr.sum() + found.predict(X, absorb=factors, controls=Z).sum()
+
+    arguments = data.X, data.y, tuple(codes[0] for codes in data.absorb), data.controls[0], data.counts[0]
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert jax.eval_shape(jax.grad(run), *arguments).shape == data.X.shape
+        assert jax.eval_shape(run, data.X, data.y, data.absorb, data.controls, data.counts).shape == ()

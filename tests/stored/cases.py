@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import jax.numpy as jnp
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -142,7 +143,10 @@ def _table_answers(name, result):
     table, certain = table_for(name), not name.endswith(("ridge", "decay"))
     frames = {"tidy": result.tidy(), "glance": result.glance()}
     # Only some rows, so that a transform which learnt afresh would give other values.
-    frames["predict"] = result.predict(table[2:11], interval="prediction" if certain else None)
+    new = table[2:11]
+    if name.endswith("windows"):  # rows without a time get the last window, as all did in format 1
+        new = nw.from_native(new).drop("day").to_native()
+    frames["predict"] = result.predict(new, interval="prediction" if certain else None)
     if not name.endswith("stream"):
         frames["augment"] = result.augment()
     assert type(frames["tidy"]) is type(table)

@@ -5,6 +5,8 @@ import pickle
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 
 from jaxlsq import HAC, Cluster, fit, regress
@@ -136,7 +138,7 @@ def test_bad_calls(table, formula, options, message):
 
 
 def test_numbers_read_as_text_are_not_taken_for_a_factor(table):
-    with pytest.raises(TypeError, match="'w'"):
+    with pytest.raises(TypeError, match="'w' holds text that is mostly numbers"):
         regress(table.assign(w=table.w.astype(str)), "y ~ a", controls="w")
 
 
@@ -151,3 +153,18 @@ def test_pandas_arguments_must_be_aligned(table):
             fit(table[["a"]], table.y, **{name: shuffled})
     with pytest.raises(ValueError, match="select them in that order"):
         found.predict(table[["a"]], absorb=table[["year", "n"]], controls=table[["t", "w"]])
+
+
+def test_frames_and_series_with_nulls_are_codes_and_counts(table):
+    table["c"], used = table.t % 7, (table.t >= 9) & (table.t <= 290)
+    rows = table[used]
+    expected = fit(rows.a, rows.y, absorb=(rows.year, rows.c), counts=rows.n).stderr
+    np.testing.assert_allclose(fit(rows.a, rows.y, absorb=rows[["year", "c"]], counts=rows.n).stderr, expected, 1e-10)
+    gaps = table[["year", "c", "n"]].astype("Int64").mask(np.column_stack([table.t < 9, table.t < 0, table.t > 290]))
+    for data in (gaps, pa.table(gaps), pl.from_pandas(gaps)):
+        found = fit(table.a, table.y, absorb=(data["year"], data["c"]), counts=data["n"], missing="drop")
+        np.testing.assert_allclose(found.stderr, expected, 1e-10)
+
+
+def test_effects_stand_for_the_intercept_that_a_formula_removes(table):
+    assert_same_slopes(regress(table, "y ~ 0 + s + a | firm"), regress(table, "y ~ s + a | firm"))

@@ -107,7 +107,7 @@ def test_integer_arithmetic_does_not_wrap():
         ("y ~ I(1)", "one value per row"),
         ("y ~ x +* 2", "cannot read the formula"),
         ("x", "must have the form"),
-        ("y ~ x | g", "must have the form"),
+        ("y ~ x | g | g", "must have the form"),
     ],
 )
 def test_bad_formulas(formula, message):

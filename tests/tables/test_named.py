@@ -185,4 +185,6 @@ def test_more_responses_than_a_formula_may_have_terms(rng):
     table = pd.DataFrame(rng.normal(size=(12, 5000))).assign(batch=list("abc") * 4)
     result = regress(table, "~ C(batch)", y=list(range(5000)))
     np.testing.assert_allclose(result[4999].fit.intercept, table[4999][::3].mean())
+    spelt = regress(table.rename(columns="g{}".format), " + ".join(map("g{}".format, range(5000))) + " ~ gbatch")
+    np.testing.assert_allclose(spelt.fit.params, result.fit.params)
     assert repr(result).startswith("Regression: 5,000 responses ~ C(batch)")

@@ -219,7 +219,7 @@ def test_summaries_show_text_as_text(make):
     result = regress(make({"<b>": [key] * 5, "x": D_X, "y": D_Y}), **XY, by="<b>")
     text, page = repr(result), result._repr_html_()
     assert "1 fit: 1 OK; 5 rows used, 0 dropped" in text and "0.3464" in text and "0.3464" in page
-    assert "\x1b" not in text and len(text.splitlines()) == 5
+    assert "\x1b" not in text and len(text.splitlines()) == 7
     assert "<script>" not in page and "<b>" not in page and "&lt;script&gt;" in page
 
 

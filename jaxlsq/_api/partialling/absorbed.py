@@ -1,6 +1,7 @@
 """What absorbed factors add to a fit: their table of effects, and each row's leverage."""
 
-import math
+import functools
+import operator
 from collections.abc import Sequence
 
 import jax
@@ -18,7 +19,7 @@ from jaxlsq._input.labels import Names
 from jaxlsq._input.problem import Problem
 from jaxlsq._input.types import Array
 from jaxlsq._input.words import EXACT_EPSILON
-from jaxlsq._layouts.cells import Cells
+from jaxlsq._layouts.cells import Cells, on_host
 from jaxlsq._solve.connections import Connections
 
 # Leverage needs a dummy for each level of all factors but the largest. These are the most for one fit, the most values
@@ -83,11 +84,14 @@ def joined(tables: dict[tuple[slice, ...], Effects], whole: Effects, batch: tupl
 
 
 def leverage(problem: Problem, levels: Levels, room: Room) -> Array:
-    """(*batch, n), per unit of weight. It is infinite in a fit that has more levels than there was room for."""
+    """(*batch, n), per unit of weight. It is huge in a fit that has more levels than there was room for."""
     n, groups, model = problem.sizes[0], problem.model.num_groups or 1, problem.model
-    first, *others = sorted(
-        levels.cells, key=lambda cells: -cells.owner.shape[-1] * (not is_jax(cells)) - is_jax(cells) * n
-    )
+    factors = levels.cells
+    if not is_jax(factors):  # the largest needs no dummies
+        codes = None if problem.codes is None else np.asarray(problem.codes)
+        factors = [on_host(codes, cells.ids, groups, compact=True) for cells in factors]
+        factors.sort(key=lambda cells: -cells.owner.shape[-1])
+    first, *others = factors
     weights = np.ones((*[1] * len(problem.batch), n), model.result) if levels.weights is None else levels.weights
     found = _of_means(first, weights)
     if not others:
@@ -120,8 +124,8 @@ def _dummies(factors: Sequence[Cells], groups: int, batch: tuple[int, ...]) -> t
             f"HC2 and HC3 need each row's leverage, and so a dummy for each of the {sum(widths):,} levels beside the "
             f"largest factor's. The limits are {MAX_DUMMIES:,} dummies and {MAX_VALUES:,} values; use HC1 or Cluster"
         )
-    shape = (*batch, n) if math.prod(batch) else numbers[0].shape
-    dummies = [
-        xp.broadcast_to(own, shape)[..., None] == np.arange(size, dtype=np.int32) for own, size in zip(numbers, widths)
-    ]
-    return xp.concatenate(dummies, -1).astype(np.int8), sum(own >= size for own, size in zip(numbers, widths)) > 0
+    columns = [np.arange(size, dtype=np.int32).reshape(*[1] * len(batch), 1, size) for size in widths]
+    dummies = [xp.broadcast_to(own, (*batch, n))[..., None] == column for own, column in zip(numbers, columns)]
+    return xp.concatenate(dummies, -1).astype(np.int8), functools.reduce(
+        operator.or_, map(operator.ge, numbers, widths)
+    )

@@ -107,7 +107,7 @@ def solve_share(
         context = context._replace(
             cluster_rank=solution.rank + sum(others) - first + connections.unnested_rank[..., None]
         )
-        others.append(connections.rank[..., None] - first * (solution.nobs > 0))
+        others.append(connections.rank[..., None] - first * solution.nobs.clip(max=1))
     if cov in ("HC2", "HC3") and others:
         parts = [absorbed.leverage(plain, levels, room)] if levels.cells else []
         parts += [] if basis is None else [total(basis.Q * basis.Q)[(None,) * len(plain.batch)]]

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-import narwhals.stable.v2 as nw
-
 try:
     from matplotlib.figure import Figure
 except ImportError as error:
     raise ImportError("plot needs matplotlib: pip install 'jaxlsq[plot]'") from error
 
+from jaxlsq._input.text import shown
 from jaxlsq._tables.frames import as_names, suggestion
 from jaxlsq._tables.plots import estimates, layout, residuals, windows
 from jaxlsq._tables.plots.selection import Selection, key_names
-from jaxlsq._tables.summary import key_text, model_text, shown
+from jaxlsq._tables.subset import find_groups
+from jaxlsq._tables.summary import key_text, model_text
 lazy from jaxlsq._tables.result import Regression
 
 # The terms that are drawn unless the caller names them.
@@ -61,12 +61,7 @@ def _position(name: Any, known: Sequence[Any], what: str) -> int:
 
 
 def _find_group(result: Regression, group: Any) -> int:
-    key, names = list(group) if isinstance(group, tuple | list) else [group], [key.name for key in result._keys]
-    if len(key) != len(names):
-        raise ValueError(f"group must be a tuple with a value for each of by={names}, not {group!r}")
-    if not names:
-        return 0
-    code = result._index.find([nw.new_series(n, [value], backend=result._backend) for n, value in zip(names, key)])[0]
-    if code < 0:
-        raise ValueError(f"no group has the key {group!r}; glance() lists the keys")
-    return int(code)
+    try:
+        return int(find_groups(result, [tuple(group) if isinstance(group, list) else group])[0])
+    except KeyError as error:
+        raise ValueError(error.args[0]) from None

@@ -5,12 +5,13 @@ from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 
 from jaxlsq._input.numeric import as_floats
+from jaxlsq._input.text import shown
 from jaxlsq._tables.design import read_observations
 from jaxlsq._tables.frames import select
 from jaxlsq._tables.plots import layout
 from jaxlsq._tables.plots.layout import COLOUR, PLAIN
 from jaxlsq._tables.plots.selection import Selection, evenly_spaced
-from jaxlsq._tables.summary import shown
+from jaxlsq._tables.predictions import extra_arrays, fitted_values
 
 MAX_POINTS = 50_000
 FIT_COLOUR = "#c2452d"
@@ -25,7 +26,7 @@ def draw(chosen: Selection, group: int) -> Figure:
     rows = rows[evenly_spaced(len(rows), MAX_POINTS)]
     frame = select(kept.frame, [*variables.columns, *(result._extras.columns if result._extras else ())])[rows]
     design = read_observations(frame, variables, None)
-    all_fitted = result._fitted(design.X, np.full(len(rows), group), result._extra_arrays(frame))
+    all_fitted = fitted_values(result, design.X, np.full(len(rows), group), extra_arrays(result, frame))
 
     figure, grid = plt.subplots(count, 2, figsize=(9.5, 1.2 + 2.6 * count), layout="constrained", squeeze=False)
     few = np.clip(300 / max(len(rows), 1), 0.15, 1)

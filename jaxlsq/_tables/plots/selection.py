@@ -1,16 +1,14 @@
 """The part of a regression that one figure shows."""
 
-import copy
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxlsq._input.numeric import python_values
+from jaxlsq._input.text import shown
 from jaxlsq._tables.frames import take
-from jaxlsq._tables.summary import shown
+from jaxlsq._tables.subset import with_responses
 lazy from jaxlsq._tables.result import Regression
 
 # Long enough for the level at the end of a factor's term.
@@ -64,20 +62,14 @@ class Selection(NamedTuple):
 
     def limits(self, members: Any) -> np.ndarray:
         """(terms, 3, members, responses): the estimate and its lower and upper limit, for these groups or windows."""
-        result = self.result
-        if len(self.responses) < len(result._variables.responses):
-            result = _one_response(result, self.responses[0])
+        known = self.result._variables.responses
+        # The other responses are skipped, as there may be thousands.
+        result = (
+            with_responses(self.result, list(self.responses), True) if len(self.responses) < len(known) else self.result
+        )
         values = result._estimates(self.level, members)
         chosen = [values[name][..., self.terms] for name in ("estimate", "conf_low", "conf_high")]
         return np.moveaxis(np.stack(chosen), -1, 0)
-
-
-def _one_response(result: Regression, response: int) -> Regression:
-    """A copy whose `_estimates` skip the other responses, of which there may be thousands."""
-    narrow, fit = copy.copy(result), dataclasses.replace(result._grouped, _nuisance=None)
-    # What the responses share has an axis of length 1.
-    narrow._grouped = jax.tree.map(lambda leaf: leaf if leaf.shape[1] == 1 else leaf[:, response, None], fit)
-    return narrow
 
 
 def key_names(result: Regression, groups: Any) -> list[str]:

@@ -10,11 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from jaxlsq._input.numeric import as_floats, as_numbers, python_values
+from jaxlsq._input.text import shown
 from jaxlsq._tables.frames import Series, take
 from jaxlsq._tables.plots import layout, series
 from jaxlsq._tables.plots.layout import COLOUR, PALETTE, PLAIN
 from jaxlsq._tables.plots.selection import Selection, evenly_spaced
-from jaxlsq._tables.summary import shown
 from jaxlsq._tables.table_rows import TableRows, time_ranks
 
 MAX_LINES = 200
