@@ -64,7 +64,7 @@ def _block(kernel: Kernel, problem: Problem, state: State, labels: Array | None,
         def one(leaf: np.ndarray) -> np.ndarray:
             return np.pad(leaf, [(0, extra * (i == axis)) for i in range(leaf.ndim)], constant_values=value)
 
-        return jax.tree.map(one, arrays)
+        return jax.tree.map(one, arrays) if extra else arrays
 
     if rows.weights is None:
         rows = rows._replace(weights=np.ones((*[1] * axis, n), rows.y[0].dtype))

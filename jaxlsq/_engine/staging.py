@@ -73,7 +73,7 @@ class HostRows:
         by_column = len(pieces) > 1 or (first.shape[-1] > 1 and 0 < first.strides[-2] < first.strides[-1])
         plain = len(pieces) == 1 and _is_plain(first, word) and first.flags.c_contiguous and first.flags.aligned
         in_place = plain and not by_column and first.shape[:-2] == self.batch and first.size >= WORTH_VIEWING
-        lines = _whole_lines(first.reshape(-1)) if in_place else (None, 0)
+        lines = whole_lines(first.reshape(-1)) if in_place else (None, 0)
         return _Matrix(role, pieces, word, [word_count(piece, word) for piece in pieces], by_column, *lines)
 
     @functools.cached_property
@@ -215,7 +215,7 @@ def _copy_piece(
         np.copyto(view, part, "unsafe", mask if mask.ndim else True)
 
 
-def _whole_lines(flat: np.ndarray) -> tuple[np.ndarray, int]:
+def whole_lines(flat: np.ndarray) -> tuple[np.ndarray, int]:
     """`flat` with the rest of its first and last cache line, and where it starts in them.
 
     Memory is mapped in whole lines, so those few bytes can be read. Like all padding, they are masked and never used.

@@ -157,7 +157,7 @@ class _Solver:
         def residuals(part: Part) -> Array:
             return less_effects(self.values(part), lambda f, v: factors.spread(part, f, v), self.shift, effects)
 
-        sums, squares = factors.sum(lambda part: [r := residuals(part), r * r], [0, 0], [self.zeros(0)] * 2)
+        sums, squares = factors.sum(lambda part: [r := stored(residuals(part)), r * r], [0, 0], [self.zeros(0)] * 2)
         sums = sums - self.aim[0] if self.aim else sums
         means = jnp.where(factors.per_level(factors.cells[0].owner, state.active), sums * self.inverse[0], 0)
         effects = [effects[0] + means, *effects[1:]]

@@ -9,7 +9,7 @@ import pytest
 
 from jaxlsq import HAC, Cluster, fit, fit_groups
 from tests.derivatives import check_gradient, check_two_orders
-from tests.extras.explicit import panel
+from tests.extras.explicit import assert_same, explicit, panel
 
 pytestmark = pytest.mark.slow
 
@@ -86,3 +86,23 @@ def test_strict_promotion(rng):
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         assert jax.eval_shape(jax.grad(run), *arguments).shape == data.X.shape
         assert jax.eval_shape(run, data.X, data.y, data.absorb, data.controls, data.counts).shape == ()
+
+
+def test_a_traced_scan_goes_in_steps_and_mends_what_its_sums_lose(rng, engine, float64):
+    data = panel(rng, 64)
+    X = rng.normal(size=(150, 64, 1))
+    X[3], X[140, :, 0], X[80, 5] = 7, data.controls[:, 1] + 1e-4 * X[140, :, 0], np.nan
+    engine.use(block=4096)
+
+    def run(X, y):
+        found = fit(X, y[None], controls=data.controls, weights=data.weights)
+        return jnp.where(found.ok, found.coef[:, 0], 0).sum(), found
+
+    def loss(X, y):
+        return run(X, y)[0]
+
+    found = jax.jit(jax.vmap(lambda y: run(jnp.asarray(X), y)[1]))(np.stack([data.y, -data.y]))[0]
+    assert np.flatnonzero(found.status).tolist() == [3, 80]
+    for member in (0, 140, 149):
+        assert_same(found[member], explicit(X[member], data.y, data.weights, controls=data.controls), 1e-8)
+    check_gradient(loss, np.delete(X, [3, 140], 0), data.y)

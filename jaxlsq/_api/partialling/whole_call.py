@@ -5,7 +5,7 @@ import math
 import jax
 import numpy as np
 
-from jaxlsq._api.partialling import absorbed, scan, shared_controls
+from jaxlsq._api.partialling import absorbed, scan, shared_controls, traced
 from jaxlsq._api.partialling.shared_controls import Basis
 from jaxlsq._api.partialling.steps import Outcome, settle, solve_share
 from jaxlsq._engine.blocks import bucket, host_plan
@@ -42,12 +42,15 @@ def _in_shares(problem: Problem, cov: Covariance, labels: tuple[Array, ...]) -> 
     basis = None
     if (common := shared_controls.common_part(problem)) is not None:
         basis = shared_controls.find_basis(*settle(common, ())[:2])
+    scanning = basis is not None and cov == "classical" and scan.suits(problem)
     if is_jax(problem.arrays, problem.extras, labels):
-        return solve_share(problem, cov, labels, basis, Room())
-    if basis is None or cov != "classical" or not scan.suits(problem):
+        if basis is None:
+            return solve_share(problem, cov, labels, None, Room())
+        return traced.in_steps(problem, cov, labels, basis, scanning)
+    if not scanning:
         return _share_by_share(problem, cov, labels, basis)
     outcome = jax.tree.map(np.array, solve_share(problem, cov, (), basis, Room(), scanning=True))
-    again = np.nonzero((outcome.solution.status != Status.OK).any((-2, -1)))
+    again = np.nonzero((outcome.solution.status == Status.ILL_CONDITIONED).any((-2, -1)))
     if count := len(again[0]):
         own = (*[None] * (len(again) - 1), ...)
         rest = problem._replace(X=(problem.X[0][again][own],), batch=(*[1] * (len(again) - 1), count))
