@@ -1,4 +1,4 @@
-"""Time the workloads of docs/performance.md, and rewrite its tables and its chart. It takes about ten minutes."""
+"""Time the workloads of docs/performance.md, and rewrite its tables and its chart. It takes about five minutes."""
 
 import argparse
 import re
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import chart, command, results, targets
 from benchmarks.race import family
-from benchmarks.results import amount, markdown, times
+from benchmarks.results import amount, markdown, times, timing_text
 
 DOCS = Path(__file__).parents[1] / "docs"
 PANEL = "absorb 5000000 rows, 100000 firms, 20 years, clustered"
@@ -26,12 +26,16 @@ SPEED = {
     "groups 4000000 rows in 10000, p=5, sorted float64, NumPy input": "10,000 groups in 4M × 5",
     "tidy 4000000 rows in 10000, p=5, shuffled float64, Polars": "10,000 shuffled groups, from a frame to `tidy()`",
     "rolling 500×2520×3 float64, NumPy input, window 252": "Rolling windows on 500 series of 2,520 × 3",
-    "rolling 500×2520×3 float64, Polars frame, in time": "The same from a frame, with a window in days",
+    "rolling 500×2520×3 float64, Polars frame, in time": "Rolling windows in days, from a frame",
     f"{PANEL} float64, pandas": "5M × 3 with firm and year effects, clustered",
     "absorb 2500×3000, 50 industries per date float64, Polars frame": "2,500 fits of 3,000 × 3 with industry effects",
     "scan 100000×2000 int8, 10 controls, NumPy input": "A scan of 100,000 int8 variants × 2,000 rows",
 }
 FIRST_CALLS = [name for name in SPEED if name.startswith(("stack 2", "gradient", "small", "tidy", "absorb 5", "scan"))]
+USUAL = {
+    "tidy 4000000 rows in 10000, p=5, shuffled float64, Polars": ["polars-ds", "statsmodels"],
+    "scan 100000×2000 int8, 10 controls, NumPy input": ["NumPy projection"],
+}
 MEMORY = {
     "memory 20000×250×5 float64, NumPy input": "20,000 fits of 250 × 5",
     "memory 20000×250×5 float64, grad": "Their gradient",
@@ -48,18 +52,26 @@ def blocks(machine, found):
         peer = result.peers[result.fastest]
         return {
             "work": SPEED[name],
-            "jaxlsq": f"{amount(result.value, 's')} [{int(result.ours.digits)}]",
-            "fastest peer": f"{family(result.fastest)} {amount(peer.seconds, 's')} [{int(peer.digits)}]",
+            "jaxlsq": timing_text(result.ours),
+            "fastest peer": f"{family(result.fastest)} {timing_text(peer)}",
             "ratio": times(peer.seconds / result.value),
         }
 
-    def memory(name):
-        beside = f"{found[name].reference} {amount(found[name].reference_value, 'B')}"
-        return {"work": MEMORY[name], "peak beyond the input": amount(found[name].value, "B"), "beside": beside}
+    def beside(name, peer):
+        timing = found[name].peers[peer]
+        return f"{times(timing.seconds / found[name].value)} as fast as {peer}" + "\\*" * (timing.share < 1)
 
+    def memory(name):
+        reference = f"{found[name].reference} {amount(found[name].reference_value, 'B')}"
+        return {"work": MEMORY[name], "peak beyond the input": amount(found[name].value, "B"), "beside": reference}
+
+    usual = (
+        f"- {SPEED[name]}: {', and '.join(beside(name, peer) for peer in peers)}." for name, peers in USUAL.items()
+    )
+    others = "\n".join(["Beside the usual ways, where a hand-written one is faster:", "", *usual])
     first = [{"work": SPEED[name], "first call": f"{found[name].ours.first_call:.1f} s"} for name in FIRST_CALLS]
     return {
-        "speed": f"{markdown(list(map(speed, SPEED)))}\n\nMeasured on: {machine}.",
+        "speed": f"{markdown(list(map(speed, SPEED)))}\n\n{others}\n\nMeasured on: {machine}.",
         "first calls": markdown(first),
         "memory": markdown(list(map(memory, MEMORY))),
     }

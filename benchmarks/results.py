@@ -99,8 +99,10 @@ def cells(result, earlier=None):
     read, copy, transfer = (result.floors.get(name) for name in ("read", "copy", "transfer"))
     return {
         "work": result.name,
-        "jaxlsq": _timing(ours) + (" **wrong**" if result.wrong else "") if ours else amount(result.value, result.unit),
-        "fastest peer": fastest and f"{family(result.fastest)} {_timing(fastest)}",
+        "jaxlsq": timing_text(ours) + (" **wrong**" if result.wrong else "")
+        if ours
+        else amount(result.value, result.unit),
+        "fastest peer": fastest and f"{family(result.fastest)} {timing_text(fastest)}",
         "speed-up": fastest and times(fastest.seconds / result.value),
         "target against": (result.goal or not ours) and result.reference and _reference(result),
         "ratio": (result.goal or not ours) and result.reference and times(result.ratio),
@@ -127,14 +129,14 @@ def times(ratio):
     return "∞" if ratio == math.inf else f"{ratio:.0f}×" if ratio >= 100 else f"{ratio:.3g}×"
 
 
-def _timing(timing):
+def timing_text(timing):
     scaled = "\\*" if timing.share < 1 else ""
     return f"{amount(timing.seconds, 's')}{scaled} [{int(timing.digits)}]"
 
 
 def _reference(result):
     if peer := result.peers.get(result.reference):
-        return f"{family(result.reference)} {_timing(peer)}"
+        return f"{family(result.reference)} {timing_text(peer)}"
     return f"{result.reference} {amount(result.reference_value, result.unit)}"
 
 

@@ -30,6 +30,7 @@ def test_table_in_gpu_mode_and_the_page(tmp_path):
     assert min(peer["digits"] for peer in groups["peers"].values()) > 8
 
     # One real result stands in for each line of the page.
+    stack["peers"] |= {peer: stack["ours"] for peers in page.USUAL.values() for peer in peers}
     named = [stack | {"name": name} for name in page.SPEED | page.MEMORY]
     stored.write_text(json.dumps({"machine": "a test's machine", "results": named}))
     shutil.copytree(page.DOCS, docs := tmp_path / "docs", ignore=shutil.ignore_patterns("*.png"))
