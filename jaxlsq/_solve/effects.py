@@ -72,7 +72,11 @@ def find_effects(factors: Factors, words: Words, work: np.dtype, eps: float, aim
     after = jnp.where(in_range & (after <= doubt) & state.settled, 0, after)
     residue = Residue(jnp.sqrt(before), after, rounding, doubt, state.settled & in_range)
     return Removal(
-        solver.shift, state.effects, residue._replace(after=jnp.where(in_range, after, jnp.inf)), mean, variation
+        solver.shift,
+        state.effects,
+        residue._replace(after=jnp.where(in_range, after, np.float32("inf"))),
+        mean,
+        variation,
     )
 
 

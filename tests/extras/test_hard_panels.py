@@ -1,5 +1,7 @@
 """Panels that are weakly connected, disconnected, offset, degenerate or spoilt."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -164,3 +166,21 @@ def test_traced_codes_of_a_large_panel_need_no_sort_or_room_per_row(rng, float64
         found, expected = traced(factors), fit(data.X, data.y, absorb=factors)
         assert_same(found, expected)
         np.testing.assert_allclose(found.effects(first[:9]), expected.effects(first[:9]), 1e-9)
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+@pytest.mark.parametrize("how", ["absorb", "controls"])
+def test_a_fit_that_is_ok_keeps_its_promise_however_collinear(rng, how):
+    verdicts = set()
+    for gap, size in itertools.product([1, 1e-3, 1e-5, 1e-7, 1e-10], [1, 1e3, 1e6]):
+        first, second = rng.integers(0, 5, 50), rng.integers(0, 3, 50)
+        dummies = np.column_stack([first[:, None] == np.arange(1, 5), second[:, None] == np.arange(1, 3)])
+        X = rng.normal(size=(50, 1)) + gap * rng.normal(size=(50, 2)) + size * dummies @ rng.normal(size=(6, 2))
+        y = X @ [1, 2] + rng.normal(size=50)
+        options = {"absorb": (first, second)} if how == "absorb" else {"controls": dummies}
+        found, exact = fit(np.stack([X, X]), y[None], **options)[0], exact_fit(np.column_stack([dummies, X]), y)
+        verdicts.add(bool(found.ok))
+        if found.ok:
+            np.testing.assert_allclose([*found.params, found.sse], [*exact.params[-2:], exact.sse], 1e-8)
+    assert verdicts == {True, False}

@@ -106,3 +106,17 @@ def test_a_traced_scan_goes_in_steps_and_mends_what_its_sums_lose(rng, engine, f
     for member in (0, 140, 149):
         assert_same(found[member], explicit(X[member], data.y, data.weights, controls=data.controls), 1e-8)
     check_gradient(loss, np.delete(X, [3, 140], 0), data.y)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_it_lowers_for_accelerators(rng, platform):
+    data = panel(rng, 2, 40)
+
+    def run(X, y, factors, Z, counts):
+        found = fit(X, y, absorb=factors, controls=Z, counts=counts, cov=Cluster(*factors))
+        scan = fit(jnp.tile(X, (30_000, 1, 1)), y[:1], controls=Z)
+        return found.stderr, found.r2, found.predict(X, absorb=factors, controls=Z), scan.coef
+
+    arguments = data.X, data.y, tuple(codes[0] for codes in data.absorb), data.controls[0], data.counts[0]
+    module = jax.export.export(jax.jit(run), platforms=[platform])(*jax.tree.map(jnp.asarray, arguments)).mlir_module()
+    assert "callback" not in module and ("f64" in module) == (platform == "cuda")

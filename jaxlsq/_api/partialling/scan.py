@@ -4,6 +4,7 @@ With Q the controls' basis and ỹ the residuals of y, they are XᵀWX − ‖Q�
 the controls nearly explain a column, so such fits are done again from their residuals.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -107,16 +108,19 @@ def _on_block(options: tuple[Plan, Any, tuple[int, int, int]], flat: Array, offs
 
 
 def _on_device(plan: Plan, options: tuple[Model, bool], X: Array, common: Common) -> Any:
+    plan = plan.working_as(options[0])
     if X.ndim > 3:  # under vmap
         size = max(len(leaf) for leaf in (X, *common))
         whole = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (size, *leaf.shape[1:])), (X, common))
         return lax.map(lambda member: _on_device(plan, options, *member), whole)
-    found = _scan(plan, options, X.shape, X.ravel(), jnp.int32(0), jax.tree.map(_widened, common))
-    return jax.tree.map(lambda leaf: leaf.astype(options[0].result) if leaf.dtype.kind == "f" else leaf, found)
+    found = _scan(
+        plan, options, X.shape, X.ravel(), jnp.int32(0), jax.tree.map(functools.partial(_in_type, plan.work), common)
+    )
+    return jax.tree.map(functools.partial(_in_type, options[0].result), found)
 
 
-def _widened(leaf: Array) -> Array:
-    return leaf.astype(FLOAT64) if leaf.dtype.kind == "f" else leaf
+def _in_type(dtype: np.dtype, leaf: Array) -> Array:
+    return leaf.astype(dtype) if leaf.dtype.kind == "f" else leaf
 
 
 def _scan(
@@ -128,11 +132,11 @@ def _scan(
     # XLA vectorises poorly over an axis of size 1, and multiplies soonest by whole vectors.
     against, anchor = stored(jnp.pad(common.against, [(0, 0), (0, -columns % 8)])), offset + p * jnp.argmax(w)
     places = anchor + jnp.arange(fits)[:, None] * (n * p) + jnp.arange(p)
-    shift = stored(flat.at[places].get(mode="clip").astype(FLOAT64) * intercept)
+    shift = stored(flat.at[places].get(mode="clip").astype(w.dtype) * intercept)
 
     def some(first: Array) -> Any:
         V = cut(flat, offset + first * (n * p), step * n * p).reshape(step, n, p).mT.reshape(step * p, n)
-        V = stored(jnp.where(w > 0, V.astype(FLOAT64) - cut(shift, first, step).reshape(-1, 1), 0))
+        V = stored(jnp.where(w > 0, V.astype(w.dtype) - cut(shift, first, step).reshape(-1, 1), 0))
         products = einsum("in,nj->ij", V, against)[:, :columns].reshape(step, p, -1)
         if p == 1:
             return products, (V * w * V).sum(-1)[:, None, None]
@@ -142,13 +146,13 @@ def _scan(
     loadings, squares = products[..., :m], gram.diagonal(0, -2, -1)
     second = jnp.concatenate([gram - einsum("fim,fjm->fij", loadings, loadings), products[..., m:]], -1)
     left, coef = second[..., :p].diagonal(0, -2, -1), einsum("fim,jm->fji", loadings, common.T)
-    doubt = np.asarray(model.precision) * jnp.sqrt(2 * (squares + shift**2 * w.sum()))
+    doubt = np.asarray(model.precision, w.dtype) * jnp.sqrt(2 * (squares + shift**2 * w.sum()))
     precision = (doubt + (common.uncertainty[:, None] * abs(coef)).sum(1)) / jnp.sqrt(jnp.where(left > 0, left, 1))
 
     same = (
         (w > 0).sum(dtype=jnp.int32),
         w.sum(),
-        jnp.zeros(second.shape[-1]),
+        jnp.zeros(second.shape[-1], w.dtype),
         common.y_squares,
         jnp.int32(DEPTH + n // 256),
     )
@@ -158,6 +162,7 @@ def _scan(
     # A constant column is exactly zero about its shift, and is rightly aliased.
     constant = (squares == 0) & (products == 0).all(-1)
     sound = common.sound & (constant | ((left > 0) & (squares <= MOST_CANCELLATION * left))).all(-1)
+    sound &= w.dtype == FLOAT64  # which a program that is exported to a TPU lacks
     sound &= (solution.status <= Status.RANK_DEFICIENT).all(-1) & (solution.rank[:, 0] + constant.sum(-1) == p)
     status = jnp.where(sound[:, None], solution.status, np.int8(Status.ILL_CONDITIONED))
     return solution._replace(status=status), shift, coef
