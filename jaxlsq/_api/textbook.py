@@ -148,13 +148,13 @@ def verify(
     >>> bool(verify(jaxlsq.fit(x, y), x, y) < 1e-14), bool(verify(jaxlsq.fit(x, y), x, y[::-1]) > 0.1)
     (True, True)
     """
+    if not isinstance(fit, Fit):
+        raise TypeError(f"verify takes a Fit, not a {type(fit).__name__}; for plain parameters use sse_grad")
     if fit._nuisance is not None:
         raise ValueError(
             "verify needs every parameter, but this fit has effects or controls; its residuals should have weighted "
             "sums of zero with each column and within each level"
         )
-    if not isinstance(fit, Fit):
-        raise TypeError(f"verify takes a Fit, not a {type(fit).__name__}; for plain parameters use sse_grad")
     fit = for_rows(fit)
     kind = fit._kind
     if kind.rolling:

@@ -131,7 +131,7 @@ def prepare(
     if p > MAX_COLUMNS and not (ridge is not None and codes is None and n <= MAX_COLUMNS):
         raise ValueError(
             f"X has {p:,} columns, above the limit of {MAX_COLUMNS:,}. If its rows are the columns, pass X.T; "
-            f"a ridge fit of at most {MAX_COLUMNS:,} rows may have any number of columns"
+            f"a ridge fit of at most {MAX_COLUMNS:,} rows, without groups, may have any number of columns"
         )
     if extras.controls and p + width(extras.controls) > MAX_COLUMNS:
         raise ValueError(

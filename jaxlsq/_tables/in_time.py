@@ -1,6 +1,7 @@
 """Windows and half-lives in time, and the window that a new row may use."""
 
 import bisect
+import re
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -8,10 +9,10 @@ import numpy as np
 
 from jaxlsq._engine.blocks import slices
 from jaxlsq._input.encodings import has_own_order, without_categories
-from jaxlsq._input.numeric import as_numbers
+from jaxlsq._input.numeric import as_numbers, python_values
 from jaxlsq._kernels.workers import in_parallel
 from jaxlsq._layouts.spans import Spans
-from jaxlsq._tables.durations import Times, as_duration
+from jaxlsq._tables.durations import DAY, Times, as_duration, tick_of
 from jaxlsq._tables.frames import Series, take
 from jaxlsq._tables.keys import check_comparable, code_keys, comparable
 from jaxlsq._tables.table_rows import absent_rows, time_ranks
@@ -92,9 +93,29 @@ def _count_earlier(distinct: Series, wanted: Series) -> Any:
             [places[key] for key in comparable(distinct)], [places[key] for key in comparable(wanted)]
         )
     check_comparable(distinct.name, comparable(distinct.head(1)), comparable(wanted.head(1)))
+    if _form(distinct) != _form(wanted):
+        raise TypeError(
+            f"column {distinct.name!r} was fitted as {_form(distinct)} but holds {_form(wanted)} here, so which is "
+            "earlier is ambiguous; cast it to the fitted form"
+        )
     if isinstance(comparable(distinct.head(1))[0], str):
         time_ranks(wanted)  # which refuses text that does not sort as time
         texts = comparable(distinct)
         return [bisect.bisect_left(texts, text) for text in comparable(wanted)]
     known, new = (np.ma.getdata(as_numbers(without_categories(series))) for series in (distinct, wanted))
+    if known.dtype.kind in "mM" and known.dtype != new.dtype:
+        # In Python's integers, since neither unit need reach the other's times. A date has not ended during its day.
+        whole_days = distinct.dtype == nw.Date or np.datetime_data(known.dtype)[0] == "D"
+        known, new = (times.astype(np.int64).astype(object) * tick_of(times.dtype) for times in (known, new))
+        new = new // DAY * DAY if whole_days else new
     return np.searchsorted(known, new)
+
+
+def _form(time: Series) -> str:
+    """What two columns of times must share to be compared."""
+    first, storage = python_values(time.head(1))[0], getattr(time.to_native(), "dtype", None)
+    if isinstance(first, str):
+        return f"text like {re.sub('[0-9]', '0', first)!r:.40}"
+    if hasattr(storage, "freq"):
+        return str(storage)
+    return "times with a zone" if getattr(first, "tzinfo", None) else "values without a time zone"

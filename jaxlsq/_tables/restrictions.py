@@ -43,6 +43,10 @@ def parse(text: Any, terms: Sequence[str], factors: Mapping[str, Sequence[str]])
     return Restrictions(matrix[:, :-1], -matrix[:, -1], list(labels), np.array(of_factor))
 
 
+def _essence(name: str) -> list[str]:
+    return sorted("".join(name.split()).replace('"', "'").split(":"))
+
+
 class _Parser:
     """A sum is a vector with the weight of each term, and last a constant."""
 
@@ -71,7 +75,8 @@ class _Parser:
                 stop = at + 1 + text.startswith("==", at)
                 token = _Token(text[at].replace("−", "-"), None, at)
             else:
-                raise self._unknown(self._word(at))
+                word = self._word(at)
+                token, stop = _Token("name", self._known(word), at), at + len(word)
             tokens.append(token)
             at = stop
         return [*tokens, _Token("end", None, len(text))]
@@ -93,9 +98,11 @@ class _Parser:
         return self._text[start:].strip()
 
     def _known(self, name: str) -> str:
-        if name not in self._names:
+        """A formula respaces its terms, and the order of an interaction's factors does not matter."""
+        found = [name] if name in self._names else [own for own in self._names if _essence(own) == _essence(name)]
+        if len(found) != 1:
             raise self._unknown(name)
-        return name
+        return found[0]
 
     def _unknown(self, name: str) -> ValueError:
         return ValueError(f"there is no term {name!r:.100}; {suggestion(name[:100], list(self._names))}")

@@ -1,55 +1,83 @@
 """Some of the fits of a regression: `result[key]`."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxlsq._input.numeric import python_values
-from jaxlsq._tables.frames import suggestion, take
+from jaxlsq._tables.frames import Series, new_series, suggestion, take
 from jaxlsq._tables.table_rows import TableRows
 lazy from jaxlsq._tables.result import Regression
 
 
 def select(result: Regression, key: Any) -> Regression:
-    several = isinstance(key, list | np.ndarray | set | range) or nw.dependencies.is_into_series(key)
-    keys = python_values(nw.from_native(key, series_only=True)) if nw.dependencies.is_into_series(key) else key
-    keys = list(keys) if several else [key]
-    if isinstance(key, slice) or not keys:
+    series = nw.from_native(key, series_only=True) if nw.dependencies.is_into_series(key) else None
+    several = series is not None or (isinstance(key, Iterable) and not isinstance(key, str | bytes | tuple))
+    keys = python_values(series) if series is not None else list(key) if several else [key]
+    if isinstance(key, slice):
         raise TypeError("index a regression with a key or a list of some; result.fit takes positions and slices")
     responses = {name: place for place, name in enumerate(result._variables.responses)}
-    are_responses = all(own in responses for own in keys)
-    try:
-        codes = find_groups(result, keys) if result._keys else None
-    except KeyError, TypeError:
-        if not are_responses:
-            raise
-        codes = None
-    if codes is not None:
-        return _groups(result, np.unique(codes))
+    if keys and all(isinstance(own, bool | np.bool_) for own in keys) and not _has_boolean_key(result):
+        return _masked(result, np.array(keys), several)
+    are_responses = bool(keys) and all(own in responses for own in keys)
+    if result._keys:
+        try:
+            return _groups(result, np.unique(find_groups(result, keys, series)))
+        except KeyError:
+            if not are_responses:
+                raise
     if not are_responses:
-        unknown = next(own for own in keys if own not in responses)
+        unknown = next((own for own in keys if own not in responses), None)
         raise KeyError(f"there is no response {unknown!r}; {suggestion(unknown, list(responses))}")
     return with_responses(result, list(dict.fromkeys(responses[own] for own in keys)), several)
 
 
-def find_groups(result: Regression, keys: list[Any]) -> np.ndarray:
-    """The code of each key, which is a tuple if there are several key columns."""
+def _has_boolean_key(result: Regression) -> bool:
+    return len(result._keys) == 1 and isinstance(
+        next(iter(python_values(result._keys[0].head(1))), None), bool | np.bool_
+    )
+
+
+def _masked(result: Regression, mask: np.ndarray, several: bool) -> Regression:
+    size, noun = (len(result._keys[0]), "group") if result._keys else (len(result._variables.responses), "response")
+    if not several or len(mask) != size or not (result._keys or mask.any()):
+        raise KeyError(f"a mask must have a flag for each {noun}, {size:,} in all, and pick at least one response")
+    places = np.flatnonzero(mask)
+    return _groups(result, places) if result._keys else with_responses(result, places.tolist(), True)
+
+
+def find_groups(result: Regression, keys: list[Any], series: Series | None = None) -> np.ndarray:
+    """The code of each key, which is a tuple if there are several key columns. A `series` of them is more exact."""
     names, parts = [key.name for key in result._keys], [key if isinstance(key, tuple) else (key,) for key in keys]
     if odd := [key for key, own in zip(keys, parts) if len(own) != len(names)]:
         raise KeyError(f"a key must be a tuple with a value for each of by={names}, not {odd[0]!r}")
-    if not names:
+    if not names or not keys:
         return np.zeros(len(keys), np.int32)
-    columns = (
-        [value.item() if isinstance(value, np.number | np.str_) else value for value in own] for own in zip(*parts)
-    )
-    codes = result._index.find([nw.new_series("", values, backend=result._backend) for values in columns])
+    try:
+        exact = series is not None and len(names) == 1
+        codes = result._index.find([series] if exact else [_as_series(own, result) for own in zip(*parts)])  # type: ignore[list-item]
+    except TypeError as error:  # such as numbers for keys that are text
+        raise KeyError(f"no group has the key {keys[0]!r}: {error}") from None
     if (codes < 0).any():
         key, known = keys[int((codes < 0).argmax())], python_values(result._keys[0].head(10_000))
         advice = suggestion(key, known) if isinstance(key, str) else "glance() lists the keys"
         raise KeyError(f"no group has the key {key!r}; {advice}")
     return codes
+
+
+def _as_series(values: tuple[Any, ...], result: Regression) -> Series:
+    if (
+        all(isinstance(value, int | np.number | np.datetime64) for value in values)
+        and (array := np.array(values)).dtype != object
+    ):
+        unit = np.promote_types(array.dtype, "M8[ms]") if array.dtype.kind == "M" else array.dtype
+        return new_series("", array.astype(unit), result._backend)
+    return nw.new_series(
+        "", [str(value) if isinstance(value, str) else value for value in values], backend=result._backend
+    )
 
 
 def _groups(result: Regression, codes: np.ndarray) -> Regression:

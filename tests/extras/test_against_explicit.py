@@ -183,3 +183,18 @@ def test_float32_with_x64_off(rng, engine, variant, platform):
     assert found.params.dtype == np.float32
     options |= {name: options[name].astype(float) for name in ("controls", "weights")}
     assert_same(found[1], explicit(X[1].astype(float), y[1].astype(float), **options, kind="HC1"), 1e-4)
+
+
+@pytest.mark.parametrize("block", [None, 512])
+def test_targets_that_share_their_rows_each_have_effects(rng, engine, block):
+    data, groups = panel(rng, 400), np.arange(400) // 100
+    Y = np.column_stack([data.y, data.y[::-1], data.weights])
+    engine.use(block=block)
+    found = fit_groups(data.X, Y, groups, absorb=data.absorb)
+    expected = explicit(data.X[300:], Y[300:, 2], absorb=[codes[300:] for codes in data.absorb])
+    np.testing.assert_allclose(
+        found.residuals(data.X, Y, groups, absorb=data.absorb)[300:, 2], expected.residuals, atol=1e-9
+    )
+    np.testing.assert_allclose(
+        found[3, 2].residuals(data.X, Y[:, 2], absorb=data.absorb)[300:], expected.residuals, atol=1e-9
+    )

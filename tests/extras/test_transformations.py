@@ -120,3 +120,13 @@ def test_it_lowers_for_accelerators(rng, platform):
     arguments = data.X, data.y, tuple(codes[0] for codes in data.absorb), data.controls[0], data.counts[0]
     module = jax.export.export(jax.jit(run), platforms=[platform])(*jax.tree.map(jnp.asarray, arguments)).mlir_module()
     assert "callback" not in module and ("f64" in module) == (platform == "cuda")
+
+
+@pytest.mark.parametrize("traced", ["X", "y"])
+def test_a_scan_that_closes_over_float64_with_x64_off(rng, traced):
+    G, Z = rng.integers(0, 3, (600, 500, 1), np.int8), rng.normal(size=(500, 5))
+    Z[:, 0] = G[5, :, 0]
+    given = {"X": G, "y": (Z.sum(1) + rng.normal(size=500))[None]}
+    found = jax.jit(lambda own: fit(**given | {traced: own}, controls=Z))(given[traced])
+    assert np.flatnonzero(found.status).tolist() == [5] and np.isnan(found.params[5])
+    np.testing.assert_allclose(found.params, fit(**given, controls=Z).params, atol=1e-5)

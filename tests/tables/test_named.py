@@ -188,3 +188,26 @@ def test_more_responses_than_a_formula_may_have_terms(rng):
     spelt = regress(table.rename(columns="g{}".format), " + ".join(map("g{}".format, range(5000))) + " ~ gbatch")
     np.testing.assert_allclose(spelt.fit.params, result.fit.params)
     assert repr(result).startswith("Regression: 5,000 responses ~ C(batch)")
+
+
+def test_masks_and_any_collection_of_keys(table, make):
+    table["when"] = pd.Timestamp("2024") + pd.to_timedelta(table.c % 3, "ns")
+    result = regress(convert(table, make), "y ~ a", by="c")
+    assert values(result[np.arange(11) > 8].glance(), "c") == [9, 10]
+    assert not len(result[np.zeros(11, bool)].tidy())
+    assert values(result[{4: 0, 2: 0}.keys()].glance(), "c") == values(result[pd.Index([2, 4])].glance(), "c") == [2, 4]
+    for key in ("4", True, [True, False]):
+        with pytest.raises(KeyError):
+            result[key]
+    assert len(regress(table, "y ~ a", by="g")[table.g.unique()[:2]].glance()) == 2
+    assert regress(table, "y + z ~ a")[[False, True]].glance().response.tolist() == ["z"]
+    timed = regress(make({name: table[name].to_numpy() for name in ("when", "y", "a")}), "y ~ a", by="when")
+    assert (
+        len(timed[timed.glance()["when"][1:]].glance()) == 2 and len(timed[np.datetime64("2024-01-01")].glance()) == 1
+    )
+
+
+def test_a_term_may_be_spelt_as_in_the_formula(table):
+    result = regress(table, "y ~ I(a**2) + C(s,Sum) + b:s")
+    for text, name in [("I(a**2)", "I(a ** 2)"), ("C(s,Sum)", "s"), ("s:b", "b:s")]:
+        close(result.f_test(f"{text} = 0"), "statistic", result.f_test(name).statistic)

@@ -125,7 +125,7 @@ def test_predictions_never_see_their_own_time_or_a_later_one(make):
     times = [dt.datetime(2024, 1, *parts) for parts in [(1,), (3,), (3, 1), (19,), (31,), (31,)]]
     new = make({"g": [*"aaaaab", "a"], "t": [*times, None]})
     for fitted in (result, pickle.loads(pickle.dumps(result))):
-        close(fitted.predict(new), None, [None, 1.5, 10 / 3, 16 / 3, 13, None, None])
+        close(fitted.predict(new), None, [None, 1.5, 1.5, 16 / 3, 13, None, None])
     close(result.predict(make({"g": ["a"]})), None, [13])
 
 
@@ -164,3 +164,27 @@ def test_bad_calls(options, error, message):
 def test_no_row_has_a_time():
     table = pl.DataFrame(STEPS).with_columns(t=pl.lit(None, pl.Date))
     assert not len(regress(table, y="y", x=[], order_by="t", window="2d").glance())
+
+
+@pytest.mark.parametrize(
+    ("fitted", "new"),
+    [
+        (["2020-01-01", "2020-01-20"], ["2020/01/10"]),
+        (["2020-09", "2020-10"], ["2020-10-15"]),
+        (pd.date_range("2020", periods=2, tz="Asia/Tokyo"), pd.date_range("2020", periods=1)),
+        (pd.period_range("2021", periods=2, freq="Q"), pd.period_range("2021-02", periods=1, freq="M")),
+    ],
+    ids=["separators", "width", "zone", "frequency"],
+)
+def test_a_time_in_another_form_is_refused(fitted, new):
+    with pytest.raises(TypeError, match="which is earlier is ambiguous"):
+        regress(pd.DataFrame({"t": fitted, "y": [1.0, 2]}), y="y", x=[], order_by="t", window=1).predict(
+            pd.DataFrame({"t": new})
+        )
+
+
+def test_times_beyond_the_fitted_unit_are_compared():
+    result = regress(
+        pd.DataFrame({"t": np.array([1, 2], "M8[ns]"), "y": [1.0, 2]}), y="y", x=[], order_by="t", window=1
+    )
+    close(result.predict(pd.DataFrame({"t": np.array(["9999-12-31", "1000-01-01"], "M8[us]")})), None, [2, None])

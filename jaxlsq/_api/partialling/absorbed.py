@@ -55,9 +55,8 @@ def effect_tables(
         code, *components = (
             xp.broadcast_to(row[..., None, None, :], shape) for row in (cells[factor].label, *components)
         )
-        return Effects(
-            (stop - count)[..., None], stop[..., None], LevelTable(code, effect.mT[..., None, :, :], (*components,))
-        )
+        start, stop = (xp.broadcast_to(end[..., None], solved.shape) for end in (stop - count, stop))
+        return Effects(start, stop, LevelTable(code, effect.mT[..., None, :, :], (*components,)))
 
     return tuple(map(table, range(len(cells))))
 

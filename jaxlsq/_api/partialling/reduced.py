@@ -51,7 +51,11 @@ class Reduced(NamedTuple):
         problem, residue = self.problem, self.residue
         if residue is None:
             return solve(problem)
-        dtype = FLOAT32 if default_plan().working_as(problem.model).work == FLOAT32 else problem.y[0].dtype
+        dtype = (
+            FLOAT32
+            if default_plan().working_as(problem.model).work == FLOAT32
+            else min(problem.y[0].dtype, problem.X[0].dtype, key=lambda d: d.itemsize)
+        )
         eps, p = float(np.finfo(dtype).eps), problem.sizes[1]
         precision = _relative(self.uncertainty(), residue, eps=eps, p=p)
         solution = solve(problem._replace(model=problem.model._replace(precision=(eps,))), precision)

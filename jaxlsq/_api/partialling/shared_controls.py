@@ -122,7 +122,7 @@ def project(reduced: Reduced, basis: Basis) -> tuple[Reduced, Projection, Projec
 
 
 def projection_of(pieces: Pieces, problem: Problem, basis: Basis) -> Projection:
-    if is_jax(pieces, basis) or pieces[0].size < WORTH_COMPILING:
+    if is_jax(problem.arrays, basis) or pieces[0].size < WORTH_COMPILING:
         return _project(_words(pieces, problem), basis)
     narrow = len(pieces) == 1 and type(pieces[0]) is np.ndarray and pieces[0].dtype in (np.int8, np.uint8, np.int16)
     return call(_projected_block, None, pieces if narrow else _words(pieces, problem), basis._replace(effects=[]))
