@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from benchmarks import data, page, sweep
 from tests.oracle import exact_fit
@@ -19,6 +20,7 @@ def command(*arguments):
     return finished.stdout.decode()
 
 
+@pytest.mark.slow
 def test_table_in_gpu_mode_and_the_page(tmp_path):
     stored = tmp_path / "results.json"
     lines = ["groups p=5 shuffled float64 numpy", "stack 32×3 float32 numpy"]

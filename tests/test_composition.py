@@ -107,6 +107,7 @@ def test_eager_jvp_and_grad_with_debug_nans(entry):
         check_grads(outputs, tuple(array.astype(float) for array in entry.data()), 1, rtol=1e-4, atol=2e-5, eps=1e-6)
 
 
+@pytest.mark.slow
 def test_debug_nans_stops_at_an_invalid_fit(rng):
     entry = Entry("fit", rng)
     X, y, weights = entry.data()
@@ -114,6 +115,7 @@ def test_debug_nans_stops_at_an_invalid_fit(rng):
         jax.grad(lambda X, y, weights: entry.outputs(X, y, -weights).sum())(X, y, weights)
 
 
+@pytest.mark.slow
 def test_eval_shape_gives_the_shapes_of_the_result(entry):
     data = entry.data()
     abstract, concrete = jax.eval_shape(entry.fit, *data), entry.fit(*(array.astype(float) for array in data))
@@ -171,6 +173,7 @@ def check_module(module, platform):
     assert bool(re.search(r"[<x]f64>", module)) == (platform == "cuda")
 
 
+@pytest.mark.slow
 def test_reverse_over_reverse_through_scan(rng):
     entry = Entry("fit", rng)
     X, y, weights = entry.data(2)

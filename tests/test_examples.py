@@ -36,15 +36,18 @@ def test_flights():
         np.testing.assert_allclose(estimates["estimate"], expected, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_ridge_head():
     losses = run("ridge_head", "optax").losses
     assert losses[-1] < losses[0] / 10
 
 
+@pytest.mark.slow
 def test_variable_projection():
     np.testing.assert_allclose(run("variable_projection").rates, [0.4, 2.5], rtol=5e-3)
 
 
+@pytest.mark.slow
 def test_fama_macbeth():
     example = run("fama_macbeth")
     deviations = example.slopes - example.slopes.mean(0)
@@ -61,6 +64,7 @@ def test_many_responses():
     assert real.mean() > 0.9
 
 
+@pytest.mark.slow
 def test_rolling_betas():
     example = run("rolling_betas")
     for day in (example.DAYS // 2 - 1, example.DAYS - 1):
@@ -69,6 +73,7 @@ def test_rolling_betas():
     assert np.nanstd(example.hedged) == pytest.approx(0.01, rel=0.05)
 
 
+@pytest.mark.slow
 def test_parquet_on_dask():
     example = run("parquet_on_dask", "distributed", "pyarrow")
     np.testing.assert_allclose(example.main()["estimate"], example.TRUE_ELASTICITY, atol=0.07)

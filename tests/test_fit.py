@@ -43,6 +43,7 @@ def test_hundreds_of_columns(rng):
     np.testing.assert_allclose(result.params, [plain_params(*member) for member in zip(X, y)], atol=1e-10)
 
 
+@pytest.mark.slow
 def test_leading_axes_of_every_argument_broadcast(solve, rng):
     X, y = rng.normal(size=(2, 1, 1, 12, 3)), rng.normal(size=(1, 3, 1, 12))
     weights, ridge = rng.random((2, 1, 4, 12)), rng.random((1, 3, 4))
@@ -64,6 +65,7 @@ def test_multi_target_settles_equal_shapes(rng):
     np.testing.assert_allclose(fit(X, y, multi_target=True).params, [plain_params(X, column) for column in y.T])
 
 
+@pytest.mark.slow
 def test_targets_share_a_design_but_not_their_fate(solve, rng):
     X, y = healthy(rng, 2, 300, 3, targets=2001)
     y[0, 3, 0] = np.nan
@@ -74,6 +76,7 @@ def test_targets_share_a_design_but_not_their_fate(solve, rng):
     np.testing.assert_allclose(result.sse[1, -1], fit(X[1], y[1, :, -1]).sse, rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_weights_and_ridge_may_differ_by_target(solve, rng):
     X, y = healthy(rng, 3, 12, 3, targets=2)
     weights, ridge = rng.random((3, 12, 2)), np.array([[0.0, 2.0]])

@@ -31,6 +31,7 @@ def test_bad_groups_get_a_status_and_leave_the_others_untouched(solve):
     assert result.df_resid[:4].tolist() == [3, 0, 4, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["sorted", "reversed", "shuffled"])
 def test_one_group_may_hold_half_the_rows(solve, order, rng):
     codes = np.repeat(np.arange(-2, 200), np.r_[rng.integers(6, 40, 100), 4500, rng.integers(6, 40, 101)])
@@ -59,6 +60,7 @@ def test_targets_weights_ridge_and_missing_rows(solve, per_target, rng):
         assert (result.nobs[group, target], result.ridge[group, target]) == (rows.sum(), ridge[group, target % k])
 
 
+@pytest.mark.slow
 def test_only_the_target_that_needs_it_is_repaired(solve, rng):
     X, y = healthy(rng, 90, 3, targets=2)
     codes = rng.permutation(90) % 4
@@ -87,6 +89,7 @@ def test_codes_of_any_integer_type(codes, dtype):
     assert result.nobs.sum() == 10
 
 
+@pytest.mark.slow
 def test_masked_and_hugely_negative_codes_are_no_group():
     X, y = np.append(D_X, 9), np.append(D_Y, 99)
     for codes in (np.ma.array([0] * 6, mask=[0] * 5 + [1]), np.array([0] * 5 + [-(2**32)])):
@@ -107,12 +110,14 @@ def test_num_groups_defaults_to_the_largest_code_plus_one():
     assert fit_groups([], [], []).params.shape == (0, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [0, 5])
 def test_groups_without_any_rows(solve, rows):
     result = solve(D_X[:rows], D_Y[:rows], np.full(rows, -1), num_groups=2)
     assert result.status.tolist() == [Status.TOO_FEW_ROWS] * 2
 
 
+@pytest.mark.slow
 def test_more_groups_than_a_block_holds(solve, engine, rng):
     groups, block = 3001, 4096
     engine.use(block=block)

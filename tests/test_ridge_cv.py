@@ -93,6 +93,7 @@ def test_choice_survives_timestamps_and_duplicates(rng):
         assert ridge_cv(X, y, PENALTIES, weights=w).ridge == best
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("p", [4, 30])
 def test_missing_rows_do_not_exist(rng, p):
     X, y = rng.normal(size=(20, p)), rng.normal(size=(20, 3))
@@ -110,6 +111,7 @@ def test_bad_penalties(penalties):
         ridge_cv(D_X, D_Y, penalties)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "promised", "intercept"), [(np.float64, 11, True), (np.float64, 11, False), (np.float32, 6, True)]
 )
@@ -155,6 +157,7 @@ def test_a_penalty_of_zero_is_never_chosen_for_more_columns_than_rows(rng):
     assert result.ok.all() and (result.ridge > 0).all()
 
 
+@pytest.mark.slow
 def test_many_blocks_at_once(engine, rng):
     """The host's workers diagonalise at the same time, which must not deadlock XLA's threads."""
     engine.use()

@@ -30,6 +30,7 @@ def troubled_members(rng):
     return {"X": X, "y": y, "weights": weights, "ridge": ridge, "new": rng.normal(size=(7, 2, 2))}
 
 
+@pytest.mark.slow
 def test_weighted_stack_with_troubled_members(rng):
     def function(inputs):
         result = fit(inputs["X"], inputs["y"], weights=inputs["weights"], ridge=inputs["ridge"])

@@ -35,6 +35,7 @@ def test_one_committed_argument_decides_the_device():
     check("one_committed_argument")
 
 
+@pytest.mark.slow
 def test_numpy_input_obeys_the_transfer_guard():
     check("numpy_obeys_the_guard")
 

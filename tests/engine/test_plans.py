@@ -64,6 +64,7 @@ def long_rows():
     return X, y, Reference(X, y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("platform", "variant", "layout", "p"),
     [

@@ -12,6 +12,7 @@ IDS = np.repeat(np.arange(3), 3)
 DUMMIES = np.eye(3)[IDS, 1:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("effect", [0, 300])
 def test_clusters_on_their_own_dummies(dtype, effect, rng):

@@ -24,6 +24,7 @@ def model_for(plan, **options):
     return plan.settle(Model(True, False, FLOAT64, None, (0.0,))._replace(**options))
 
 
+@pytest.mark.slow
 @PLANS
 @pytest.mark.parametrize(
     ("p", "k", "dtype", "weighted", "drop"),

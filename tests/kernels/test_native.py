@@ -29,6 +29,7 @@ def operations(function, folder):
     return collections.Counter(event.name for event in events if "hlo_op" in dict(event.stats))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("route", "p"),
     [
@@ -64,6 +65,7 @@ def test_the_widest_fits_use_a_matmul_even_on_one_core():
     assert not CPU._replace(cores=1).reads_in_place(1000, 1, gathered=True, weighted=True)
 
 
+@pytest.mark.slow
 def test_no_transformation_leaves_an_argument_unused():
     """In a process of its own, which XLA would abort."""
     command = [sys.executable, "-m", "tests.kernels.unused_arguments"]

@@ -34,6 +34,7 @@ def test_errors_are_right_or_missing_as_the_noise_vanishes(route, rng):
     assert_allclose(found.r2, expected.r2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["moments", "windows"])
 def test_a_column_that_the_sums_cannot_resolve_is_not_called_dependent(route, rng):
     start = 1.7e9 + rng.uniform(0, 3.2e7, (8, 5000))

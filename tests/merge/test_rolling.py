@@ -28,6 +28,7 @@ def assert_exact(fit, X, y, ends, *arguments, series=(), least=11, **options):
         np.testing.assert_allclose(fit.sse[at], exact.sse, rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_warm_up():
     fit = fit_rolling(D_X, D_Y, 3, min_obs=2)
     assert type(fit.params) is np.ndarray and fit.params.dtype == np.float64
@@ -74,6 +75,7 @@ def test_timestamps_in_a_batch_of_series(window, halflife, rng):
         assert_exact(fit, x[series], y[series], ends, window, halflife or np.inf, series=[series])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [43, 127, None])
 @pytest.mark.parametrize("stranger", [1e9, 1e200, np.nan, np.inf])
 def test_a_row_changes_no_bit_of_a_window_that_does_not_hold_it(window, stranger, rng):

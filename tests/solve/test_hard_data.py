@@ -77,6 +77,7 @@ def test_integer_nanoseconds_are_not_rounded(route, step, rng):
         assert digits(result.params[member], exact_fit(times[member], y[member])) >= 11
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 def test_sse_keeps_its_digits_when_r2_is_nearly_one(route, rng):
     X = rng.normal(size=(FITS, N, 3)) + 10

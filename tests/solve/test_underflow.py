@@ -36,6 +36,7 @@ def test_subnormal_data(route, x_type, y_type, rng):
         assert_allclose(result.params[i], expected, rtol=1e-6, err_msg=str(i))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_subnormal_targets_of_a_wide_ridge(dtype, rng):
     y = rng.normal(size=(2, 5)) * [[1], [float(np.finfo(dtype).tiny) / 100]]

@@ -188,6 +188,7 @@ def test_sharded_results_pickle_and_arrays_need_no_table_library():
     run(code, Path(__file__).parents[2])
 
 
+@pytest.mark.slow
 def test_old_pickles_need_none_of_the_old_modules(tmp_path):
     """They are loaded by a copy of the package in which every folder that they name has moved."""
     shutil.copytree(Path(jaxlsq.__file__).parent, tmp_path / "jaxlsq", ignore=shutil.ignore_patterns("__pycache__"))

@@ -49,6 +49,7 @@ def test_labels_that_disagree_are_named(call, culprit):
         call()
 
 
+@pytest.mark.slow
 def test_labels_that_agree_or_are_absent_pass():
     hours = pd.date_range("2024", periods=50, freq="h", tz="UTC")
     for pair in [

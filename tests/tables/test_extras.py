@@ -35,6 +35,7 @@ def assert_same_slopes(found, expected):
         close(found.glance(), name, values(expected.glance(), name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cov", ["classical", "HC3", Cluster("s", "t"), HAC(2)], ids=["classical", "HC3", "two", "HAC"])
 def test_effects_and_controls_are_dummies_and_predictors(table, make, cov):
     table["t"] //= 9
@@ -52,6 +53,7 @@ def test_effects_and_controls_are_dummies_and_predictors(table, make, cov):
         close(found.augment(), "fitted", values(expected.augment(), "fitted"), 1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cov", ["HC3", Cluster("year"), HAC(4)], ids=["HC3", "Cluster", "HAC"])
 def test_counts_are_repeated_rows_for_transforms_too(table, cov):
     formula, options = "y + t ~ scale(a) + poly(b, 2)", {"by": "g", "weights": "w", "cov": cov}

@@ -77,6 +77,7 @@ def test_a_missing_baseline_is_found_in_any_coding(rng, right, kept):
     assert [term for term in result.terms if term not in missing_terms(result, g="firm 1")] == kept
 
 
+@pytest.mark.slow
 def test_each_response_and_window_has_its_own_levels():
     table = pd.DataFrame({"s": list("pqpqqq"), "u": [1, 3, 1, 3, 3, 3], "v": [None, 3, None, 3, 3, 3]})
     close(regress(table, "u + v ~ s").tidy(), "estimate", [1, 2, None, None])

@@ -111,6 +111,7 @@ def test_bad_hypotheses(table, tmp_path, monkeypatch, text, message):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("adjust", "method"), [("bh", "fdr_bh"), ("holm", "holm")])
 def test_p_values_are_adjusted_per_term_across_groups_and_responses(table, adjust, method):
     table.loc[table.g == "firm 3", "z"] = np.nan
@@ -130,6 +131,7 @@ def test_coefficients(table, make):
     close(result.coefficients(), "a", values(result.tidy(), "estimate")[1::3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"window": 10, "order_by": "t"}, {"absorb": "s", "counts": "c"}],

@@ -93,6 +93,7 @@ def test_categories_may_differ_between_batches(table):
         assert_same(regress(map(load, batches), **MODEL), regress(table, **MODEL))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_pools")
 def test_formulas_with_listed_levels(table):
     formula = "y ~ log(w) + poly(b, 2, raw=True) + C(s, levels=['p', 'q', 'r'])"

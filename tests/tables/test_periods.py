@@ -24,6 +24,7 @@ def test_driscoll_kraay_whatever_the_order_of_a_periods_rows(rng):
         np.testing.assert_allclose(regress(rows, y="y", x="a", cov=HAC(2), order_by="year").fit.stderr, expected.bse)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lags", [0, 3, 100])
 def test_a_long_panel_is_read_by_stretches_of_whole_periods(rng, engine, lags):
     table = pd.DataFrame({"t": rng.integers(0, 60, 900), "x": rng.normal(size=900), "y": rng.normal(size=900)})

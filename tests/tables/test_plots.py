@@ -53,6 +53,7 @@ def test_a_few_responses_are_all_named(responses):
     assert texts(windows.legends[0].get_texts()) == ["a: y1", "a: y2", "b: y1", "b: y2"]
 
 
+@pytest.mark.slow
 def test_many_responses_give_an_overview(responses):
     data, names = responses
     result, slopes = regress(data, y=names, x="x", by="g"), 0.8 * np.arange(1, 22)

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pandas as pd
+import pytest
 
 from jaxlsq import Cluster, fit, regress
 from tests.oracle import D_X, D_Y
@@ -36,6 +37,7 @@ def test_the_header_has_the_formula_and_the_clusters(rng):
     assert f"by t ({sizes.min()} to {sizes.max()} clusters)" in repr(regress(table, "y ~ a", by="s", cov=Cluster("t")))
 
 
+@pytest.mark.slow
 def test_aliased_terms_are_named_and_dates_have_no_midnight(rng):
     table = panel(rng).assign(day=lambda rows: pd.Timestamp("2024-02-28") + pd.to_timedelta(rows.t % 2, "D"))
     table["twice"] = np.where(table.t % 2, 2 * table.a, table.b)

@@ -151,6 +151,7 @@ def test_windows(table, load):
     assert_agree(lambda y: regress(load(table.arrow), y=y, **MODEL, order_by="label", window=WINDOW, min_obs=3), fits)
 
 
+@pytest.mark.slow
 @examples(20)
 @given(tables(), any_library, st.booleans())
 def test_formulas(table, load, as_stream):
