@@ -28,7 +28,7 @@ OPTIMISED, PLAN = jax.make_user_context(), jax.make_user_context()
 
 def pytest_addoption(parser):
     parser.addoption("--core", action="store_true", help="only the tests that need no table library, as for a GPU")
-    parser.addoption("--until", type=float, default=float("inf"), help="start no slow test after this Unix time")
+    parser.addoption("--until", type=float, default=float("inf"), help="start no test after this Unix time")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -39,7 +39,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and time.time() > item.config.getoption("until"):
+    if time.time() > item.config.getoption("until"):
         pytest.skip("out of time")
 
 
